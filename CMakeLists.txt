@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.25)
+project(Lockstep VERSION 0.1.0 LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+option(LOCKSTEP_TESTS "Build the tests and the kernel benchmarks" ON)
+option(LOCKSTEP_WERROR "Treat warnings as errors" OFF)
+
+include(cmake/dependencies.cmake)
+include(cmake/cuda.cmake)
+include(cmake/modules.cmake)
+
+# Each folder is one target, and may use only those above it.
+lockstep_module(base PUBLIC fmt::fmt Threads::Threads PRIVATE spdlog::spdlog PkgConfig::xxhash)
+lockstep_module(formats PUBLIC lockstep_base PRIVATE nlohmann_json::nlohmann_json)
+lockstep_module(text PUBLIC lockstep_formats nlohmann_json::nlohmann_json
+                PRIVATE PkgConfig::pcre2 PkgConfig::utf8proc)
+lockstep_module(ops PUBLIC lockstep_formats)
+lockstep_module(backends/cpu PUBLIC lockstep_ops PRIVATE PkgConfig::hwy)
+add_subdirectory(src/backends/cuda)
+lockstep_module(models PUBLIC lockstep_ops)
+lockstep_module(engine PUBLIC lockstep_models)
+lockstep_module(chat PUBLIC lockstep_engine lockstep_text)
+lockstep_module(hub PUBLIC lockstep_base
+                PRIVATE CURL::libcurl OpenSSL::Crypto nlohmann_json::nlohmann_json)
+
+lockstep_sources(cli_sources src/cli)
+add_executable(lockstep ${cli_sources})
+target_compile_definitions(lockstep PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
+target_link_libraries(lockstep PRIVATE lockstep_chat lockstep_hub lockstep_cpu lockstep_cuda
+                      CLI11::CLI11 tomlplusplus::tomlplusplus PkgConfig::edit)
+
+if(LOCKSTEP_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,117 @@
+// Activations on the device.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <optional>
+
+#include "backends/cuda/runtime.h"
+#include "ops/activations.h"
+
+namespace lockstep::cuda {
+
+// Row-major FP32.
+struct RowsView {
+  float* data;
+  int width;
+
+  __host__ __device__ float* row(int index) const { return data + size_t(index) * width; }
+};
+
+// FP16 values, laid out as the tensor cores read them.
+//
+// The columns come in groups of 128. In a group, column 32t + 4s + j meets its weight in thread t
+// of a quad during MMA step s, so that a thread's 32 weights share one scale. Eight rows of eight
+// such places form a core matrix; the 16 core matrices of eight rows follow one another, then
+// come the next eight rows, and then the next group. Columns past the width stay zero.
+//
+// A normed operand holds gain x residual, and sums of the residual's squares. The projection that
+// reads it divides its results by the root mean square.
+struct OperandView {
+  static constexpr int kGroup = 128;
+  // Values are stored this much smaller, which moves FP16's range up to 10^6.
+  static constexpr float kShrink = 1.0F / 16;
+
+  half* data;
+  float* squares;  // [group][row]
+  int width;
+  int row_capacity;  // a multiple of 128
+  bool normed;
+  float epsilon;
+
+  __host__ __device__ static constexpr int place_of(int column) {
+    return (column & ~127) | (column >> 2 & 7) << 4 | (column >> 1 & 1) << 3 |
+           (column >> 5 & 3) << 1 | (column & 1);
+  }
+  __host__ __device__ static constexpr int column_at(int place) {
+    return (place & ~127) | (place >> 1 & 3) << 5 | (place >> 4 & 7) << 2 | (place >> 3 & 1) << 1 |
+           (place & 1);
+  }
+  __host__ __device__ size_t offset(int row, int place) const {
+    return (size_t(place / kGroup) * row_capacity + (row & ~7)) * kGroup + place % kGroup / 8 * 64 +
+           row % 8 * 8 + place % 8;
+  }
+  __host__ __device__ static half narrow(float value) {
+    return __float2half(fminf(fmaxf(value * kShrink, -65504.0F), 65504.0F));
+  }
+  __host__ __device__ void store(int row, int column, float value) const {
+    data[offset(row, place_of(column))] = narrow(value);
+  }
+  // Two neighbours; `column` is even.
+  __device__ void store(int row, int column, float first, float second) const {
+    *reinterpret_cast<half2*>(data + offset(row, place_of(column))) = {narrow(first),
+                                                                       narrow(second)};
+  }
+
+  __host__ __device__ int groups() const { return (width + kGroup - 1) / kGroup; }
+
+  // What a row's stored values must be multiplied by.
+  __host__ __device__ float scale(int row) const {
+    if (!normed) return 1 / kShrink;
+    float sum = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 20
+#endif
+    for (int group = 0; group < groups(); ++group) sum += squares[group * row_capacity + row];
+    return 1 / kShrink / sqrtf(sum / width + epsilon);
+  }
+};
+
+class DeviceRows final : public Rows {
+ public:
+  DeviceRows(int rows, int width);
+
+  void write(std::span<const float> values) override;
+  std::vector<float> read(int rows) const override;
+
+  RowsView view() const { return {values_.data(), width_}; }
+
+ private:
+  int width_;
+  DeviceArray<float> values_;
+};
+
+class DeviceOperand final : public Operand {
+ public:
+  DeviceOperand(int rows, int width);
+
+  void write(std::span<const float> values) override;
+  std::vector<float> read(int rows) const override;
+
+  const OperandView& view() const { return view_; }
+  // For the op that fills it: with an epsilon, as a normed operand.
+  const OperandView& view_to_fill(std::optional<float> epsilon);
+
+ private:
+  DeviceArray<half> values_;
+  DeviceArray<float> squares_;
+  OperandView view_;
+};
+
+inline RowsView view(const Rows& rows) { return static_cast<const DeviceRows&>(rows).view(); }
+inline OperandView view(const Operand& x) { return static_cast<const DeviceOperand&>(x).view(); }
+inline OperandView view_to_fill(Operand& out, std::optional<float> epsilon = {}) {
+  return static_cast<DeviceOperand&>(out).view_to_fill(epsilon);
+}
+
+}  // namespace lockstep::cuda

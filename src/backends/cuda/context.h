@@ -1,0 +1,70 @@
+// What the ops of one Backend share: the card, the step on the device, and launching.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <typeindex>
+
+#include "backends/cuda/device_step.h"
+#include "backends/cuda/routes.h"
+#include "backends/cuda/runtime.h"
+
+namespace lockstep::cuda {
+
+struct Grid {
+  dim3 blocks;
+  dim3 threads;
+  int shared_bytes = 0;  // dynamic; may exceed 48 KB
+  int cluster = 1;       // blocks along x
+};
+
+class Context {
+ public:
+  Context(const Card& card, Routes routes, const Capacity& capacity);
+
+  const Card& card() const { return card_; }
+  const Routes& routes() const { return routes_; }
+  const Capacity& capacity() const { return capacity_; }
+
+  // Starts copying a step to the device. The step before must have ended.
+  void begin(const Step& step);
+  const DeviceStep& step() const { return step_; }
+  const StepBounds& bounds() const { return bounds_; }
+
+  // Every thread of every kernel launched here must call await_previous_kernel() before it reads
+  // what an earlier kernel of the step wrote, writes anything, or ends its block.
+  template <class... Parameters>
+  void launch(void (*kernel)(Parameters...), const Grid& grid,
+              std::type_identity_t<Parameters>... arguments) {
+    void* pointers[] = {&arguments...};
+    launch_erased(reinterpret_cast<const void*>(kernel), grid, pointers);
+  }
+
+  int launches() const { return launches_; }
+  void set_launches(int launches) { launches_ = launches; }
+
+  // The one T of this context, for scratch memory that the layers take turns to use. It is made
+  // from the first caller's arguments. Call it while making an op, not while running one.
+  template <class T, class... Arguments>
+  T& shared(const Arguments&... arguments) {
+    std::shared_ptr<void>& found = shared_[typeid(T)];
+    if (!found) found = std::make_shared<T>(arguments...);
+    return *static_cast<T*>(found.get());
+  }
+
+ private:
+  void launch_erased(const void* kernel, const Grid& grid, void** arguments);
+
+  Card card_;
+  Routes routes_;
+  Capacity capacity_;
+  bool overlap_;
+  PinnedArray<std::byte> staged_step_;
+  DeviceArray<std::byte> stored_step_;
+  DeviceStep step_;
+  StepBounds bounds_;
+  int launches_ = 0;
+  std::map<std::type_index, std::shared_ptr<void>> shared_;
+};
+
+}  // namespace lockstep::cuda

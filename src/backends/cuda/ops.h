@@ -1,0 +1,26 @@
+// The ops of this back end. Each picks its route as it is made; the context must outlive it.
+#pragma once
+
+#include <memory>
+
+#include "backends/cuda/context.h"
+#include "ops/backend.h"
+
+namespace lockstep::cuda {
+
+std::unique_ptr<Projection> make_projection(Context& context, std::span<const Tensor> parts,
+                                            std::span<const float> bias);
+std::unique_ptr<GatedProjection> make_gated_projection(Context& context, const Tensor& gate,
+                                                       const Tensor& up);
+std::unique_ptr<ResidualProjection> make_residual_projection(Context& context,
+                                                             const Tensor& weights,
+                                                             const Norm& norm);
+std::shared_ptr<const TokenTable> make_token_table(Context& context, const Tensor& weights);
+std::unique_ptr<Embedding> make_embedding(Context& context, std::shared_ptr<const TokenTable> table,
+                                          const Norm& norm);
+std::unique_ptr<Head> make_head(Context& context, std::shared_ptr<const TokenTable> table);
+std::unique_ptr<Attention> make_attention(Context& context, const AttentionSpec& spec);
+std::unique_ptr<GatedDelta> make_gated_delta(Context& context, const GatedDeltaSpec& spec);
+std::unique_ptr<Sampler> make_sampler(Context& context, const SamplerShape& shape);
+
+}  // namespace lockstep::cuda

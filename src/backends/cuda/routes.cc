@@ -1,0 +1,81 @@
+#include "backends/cuda/routes.h"
+
+#include <algorithm>
+#include <array>
+
+#include "ops/routes.h"
+
+namespace lockstep::cuda {
+namespace {
+
+struct Entry {
+  Route route;
+  std::string_view name;
+  std::string_view summary;
+  bool (*runs_on)(const Card&);
+  bool (*fits)(const Problem&);
+};
+
+constexpr bool any_card(const Card& /*card*/) { return true; }
+constexpr bool hopper(const Card& card) { return card.hopper; }
+template <int kArchitecture>
+constexpr bool from(const Card& card) {
+  return card.architecture >= kArchitecture;
+}
+
+bool any_shape(const Problem& /*problem*/) { return true; }
+
+bool has_27b_columns(const Problem& problem) {
+  const int64_t columns = std::get<TensorInfo>(problem).columns;
+  return columns == 5120 || columns == 6144 || columns == 17408;
+}
+
+bool has_tiled_heads(const Problem& problem) {
+  const auto& shape = std::get<AttentionShape>(problem);
+  return (shape.head_size == 64 || shape.head_size == 128 || shape.head_size == 256) &&
+         shape.query_heads / shape.kv_heads <= 8;
+}
+
+constexpr std::array kTable{
+    Entry{Route::kTensorGemm, "tensor-gemm",
+          "projections on tensor cores, from repacked weights (sm_90a)", hopper, any_shape},
+    Entry{Route::kFixedKGemm, "fixed-k-gemm", "the same, compiled for the 27B's widths", hopper,
+          has_27b_columns},
+    Entry{Route::kFusedGdn, "fused-gdn", "a Gated DeltaNet layer's core in one kernel (sm_80)",
+          from<800>, any_shape},
+    Entry{Route::kSplitAttention, "split-attention",
+          "attention split over the keys, on tensor cores (sm_80)", from<800>, has_tiled_heads},
+    Entry{Route::kOverlap, "overlap", "a kernel starts before the last one ends (sm_90)", from<900>,
+          any_shape},
+    Entry{Route::kGraphs, "graphs", "a step is replayed as one CUDA graph", any_card, any_shape},
+};
+
+const Entry& entry(Route route) { return *std::ranges::find(kTable, route, &Entry::route); }
+
+}  // namespace
+
+Routes::Routes(const Card& card, DeviceOptions options)
+    : card_(card), options_(std::move(options)) {
+  std::array<std::string_view, kTable.size()> names;
+  std::ranges::transform(kTable, names.begin(), &Entry::name);
+  check_route_names(options_, names);
+}
+
+bool Routes::admits(Route route, const Problem& problem) const {
+  const Entry& found = entry(route);
+  return found.runs_on(card_) && !turned_off(options_, found.name) && found.fits(problem);
+}
+
+std::vector<RouteInfo> Routes::list() const {
+  std::vector<RouteInfo> routes;
+  routes.reserve(kTable.size());
+  for (const Entry& each : kTable) {
+    routes.push_back({std::string(each.name), std::string(each.summary),
+                      each.runs_on(card_) && !turned_off(options_, each.name)});
+  }
+  return routes;
+}
+
+std::string_view Routes::name(Route route) { return entry(route).name; }
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,64 @@
+// Causal attention over a paged cache, from the projections of a row to the heads' outputs.
+//
+// A row of `in` is  q || k || v,  head after head. With `gated`, each query head is followed by its
+// gate of the same size. For a row at position p:
+//
+//   q_a = R_p Norm_q(q_a)    k_b = R_p Norm_k(k_b)         each norm only if it has a gain
+//   the cache stores k_b and v_b at p
+//   out_a = sum over s <= p of softmax_s(q_a . k_b,s / sqrt(head_size)) v_b,s   [x sigmoid(gate_a)]
+//
+// where b = a / (query_heads / kv_heads). Every key and value is read as the cache stores it, the
+// row's own too. R_p turns each pair (i, i + n), for i below n = frequencies.size(), by the FP32
+// product p x frequencies[i]. Queries and probabilities may be rounded to FP16's precision.
+// What a page holds beyond a sequence's end, NaN included, has no effect.
+#pragma once
+
+#include <vector>
+
+#include "ops/activations.h"
+#include "ops/op.h"
+#include "ops/step.h"
+
+namespace lockstep {
+
+enum class KvFormat {
+  kF16,  // magnitudes past FP16's largest are clamped
+  // Groups of kKvGroup values: scale = FP16(largest magnitude / 127), and
+  // code = value / scale, rounded to nearest even and clamped to +-127; 0 if the scale is 0.
+  kQ8,
+};
+inline constexpr int kKvGroup = 32;
+
+struct AttentionShape {
+  int query_heads = 0;
+  int kv_heads = 0;
+  int head_size = 0;  // a multiple of kKvGroup, at most 256
+  bool gated = false;
+  KvFormat format = KvFormat::kQ8;
+
+  constexpr int query_stride() const { return gated ? 2 * head_size : head_size; }
+  constexpr int input_width() const {
+    return query_heads * query_stride() + 2 * kv_heads * head_size;
+  }
+  constexpr int output_width() const { return query_heads * head_size; }
+
+  // What a page of one layer's keys and values takes, on every back end.
+  constexpr size_t page_bytes() const {
+    const size_t values = size_t{2} * kPageTokens * kv_heads * head_size;
+    return format == KvFormat::kF16 ? 2 * values : values + 2 * values / kKvGroup;
+  }
+};
+
+struct AttentionSpec {
+  AttentionShape shape;
+  Norm query_norm;
+  Norm key_norm;
+  std::vector<float> frequencies;
+};
+
+class Attention : public Op {
+ public:
+  virtual void run(const Step& step, const Rows& in, Operand& out) = 0;
+};
+
+}  // namespace lockstep

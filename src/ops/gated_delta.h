@@ -1,0 +1,56 @@
+// The Gated DeltaNet core, from the projections of a row to the heads' outputs.
+//
+// A row of `in` is  m || z || a || b,  with one a and b for each value head. For the row at t:
+//
+//   q || k || v = silu(sum over j < 4 of conv[c][j] m_(t-3+j)[c])        m = 0 before the sequence
+//   q = q / sqrt(sum q^2 + 1e-6) / sqrt(128)    k = k / sqrt(sum k^2 + 1e-6)          for each head
+//
+// Value head h reads key head h mod key_heads, and keeps a state S [key, value] in FP32:
+//
+//   S = exp(decay[h] softplus(a + decay_bias[h])) S
+//   S = S + k (sigmoid(b) (v - S^T k))^T
+//   out_h = Norm(S^T q) * silu(z_h)
+//
+// The lane's slot keeps S and the last three m. Other slots are left as they were.
+#pragma once
+
+#include <vector>
+
+#include "ops/activations.h"
+#include "ops/op.h"
+#include "ops/step.h"
+
+namespace lockstep {
+
+struct GatedDeltaShape {
+  static constexpr int kHeadSize = 128;
+  static constexpr int kConvTaps = 4;
+
+  int key_heads = 0;
+  int value_heads = 0;  // a multiple of key_heads
+
+  constexpr int conv_channels() const { return (2 * key_heads + value_heads) * kHeadSize; }
+  constexpr int output_width() const { return value_heads * kHeadSize; }
+  constexpr int input_width() const { return conv_channels() + output_width() + 2 * value_heads; }
+
+  // The most that one layer keeps for a slot. Each value head may hold its own copy of the history
+  // of its q, k and v, so that heads never write what another reads.
+  constexpr size_t slot_bytes() const {
+    return sizeof(float) * value_heads * kHeadSize * (kHeadSize + 3 * (kConvTaps - 1));
+  }
+};
+
+struct GatedDeltaSpec {
+  GatedDeltaShape shape;
+  std::vector<float> conv;   // [conv_channels][kConvTaps]
+  std::vector<float> decay;  // -exp(A_log), for each value head
+  std::vector<float> decay_bias;
+  Norm norm;  // of one head, shared by all
+};
+
+class GatedDelta : public Op {
+ public:
+  virtual void run(const Step& step, const Rows& in, Operand& out) = 0;
+};
+
+}  // namespace lockstep

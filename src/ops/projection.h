@@ -1,0 +1,49 @@
+// The ops that read weight matrices. Any type may stand anywhere, and any size that the type
+// allows. A back end may round a decoded weight to FP16's precision.
+//
+// The op that ends a sublayer also applies the next one's norm, so that no norm costs a pass.
+#pragma once
+
+#include "ops/activations.h"
+#include "ops/op.h"
+#include "ops/step.h"
+
+namespace lockstep {
+
+// out = (W_0 x || W_1 x || ...) + bias
+class Projection : public Op {
+ public:
+  virtual void run(const Step& step, const Operand& x, Rows& out) = 0;
+};
+
+// out = silu(W_gate x) * (W_up x)
+class GatedProjection : public Op {
+ public:
+  virtual void run(const Step& step, const Operand& x, Operand& out) = 0;
+};
+
+// residual += W x;  normed = Norm(residual)
+class ResidualProjection : public Op {
+ public:
+  virtual void run(const Step& step, const Operand& x, Rows& residual, Operand& normed) = 0;
+};
+
+// A matrix with a row for each token. A model with tied weights gives one table to both ops below.
+class TokenTable {
+ public:
+  virtual ~TokenTable() = default;
+};
+
+// residual = table[token];  normed = Norm(residual)
+class Embedding : public Op {
+ public:
+  virtual void run(const Step& step, Rows& residual, Operand& normed) = 0;
+};
+
+// logits[i] = table x[step.outputs[i].row]
+class Head : public Op {
+ public:
+  virtual void run(const Step& step, const Operand& x, Rows& logits) = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,36 @@
+find_package(GTest REQUIRED)
+find_package(rapidcheck REQUIRED)
+include(GoogleTest)
+
+include_directories(${CMAKE_CURRENT_SOURCE_DIR})
+add_compile_definitions(LOCKSTEP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+# Tests spend their time in the product, so their own code is built for a quick compile.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O1>)
+
+lockstep_sources(support_sources tests/support)
+add_library(test_support STATIC ${support_sources})
+target_link_libraries(test_support PUBLIC lockstep_cpu lockstep_cuda GTest::gmock)
+
+# Makes the program test_<name> from tests/.../<name>. The other arguments are what it links.
+function(lockstep_test folder)
+  cmake_path(GET folder FILENAME name)
+  lockstep_sources(sources tests/${folder})
+  add_executable(test_${name} ${sources})
+  target_link_libraries(test_${name} PRIVATE ${ARGN} GTest::gmock_main rapidcheck)
+  gtest_discover_tests(test_${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+endfunction()
+
+lockstep_test(base lockstep_base)
+lockstep_test(formats lockstep_formats nlohmann_json::nlohmann_json)
+lockstep_test(text lockstep_text)
+lockstep_test(ops test_support)
+lockstep_test(engine lockstep_engine test_support nlohmann_json::nlohmann_json)
+lockstep_test(chat lockstep_chat test_support)
+
+# Small programs through which the Python tests compare a part with its outside oracle.
+file(GLOB probes CONFIGURE_DEPENDS probes/*.cc)
+foreach(probe IN LISTS probes)
+  cmake_path(GET probe STEM name)
+  add_executable(probe_${name} ${probe})
+  target_link_libraries(probe_${name} PRIVATE lockstep_${name} nlohmann_json::nlohmann_json)
+endforeach()
