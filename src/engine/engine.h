@@ -1,55 +1,17 @@
 // Turns requests for tokens into steps. One thread owns an Engine.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <vector>
 
 #include "engine/memory_plan.h"
+#include "engine/options.h"
+#include "engine/request.h"
 #include "formats/checkpoint.h"
 #include "models/model.h"
 #include "ops/backend.h"
 
 namespace lockstep {
-
-struct EngineOptions {
-  int lanes = 1;
-  int context = 0;    // tokens in a sequence; zero is the model's own, or less if only that fits
-  int step_rows = 0;  // a multiple of kPageTokens; zero is the device's choice
-  size_t device_memory = 0;  // the most to use; zero is what is free
-  KvFormat kv = KvFormat::kQ8;
-  int tokens = 0;  // the tokenizer's size: later logits are padding. Zero is all of them
-};
-
-enum class Finish {
-  kStopToken,
-  kLength,     // max_tokens
-  kContext,    // the sequence filled the context
-  kCancelled,  // by cancel(), or by the listener
-};
-
-struct Request {
-  std::vector<Token> prompt;
-  Sampling sampling;
-  int max_tokens = 0;  // may be zero, to score a prompt
-  std::vector<Token> stop_tokens;
-  bool score_prompt = false;
-};
-
-// Called from Engine::step() and Engine::cancel(). It must not call the engine.
-class Listener {
- public:
-  virtual ~Listener() = default;
-
-  virtual void on_prompt_progress(int /*tokens_read*/) {}
-  // With score_prompt: each token of the prompt but the first, in order.
-  virtual void on_prompt_token(const Draw& /*scored*/) {}
-  // Each token of the reply, a stop token too. False ends the request.
-  virtual bool on_token(const Draw& draw) = 0;
-  // The last call. `rounds` counts the passes of the model after the prompt.
-  virtual void on_finish(Finish reason, int rounds) = 0;
-};
 
 class Engine {
  public:
@@ -59,7 +21,7 @@ class Engine {
   Engine(Device& device, const Checkpoint& checkpoint, const EngineOptions& options);
   ~Engine();
 
-  // Queues a request, or fails and names what is wrong with it.
+  // Queues a request, or fails as check_request() does.
   RequestId submit(Request request, std::shared_ptr<Listener> listener);
   // Does nothing if the request has finished.
   void cancel(RequestId id);
@@ -68,6 +30,7 @@ class Engine {
   // Admits what fits and runs one step.
   void step();
 
+  RequestLimits limits() const;
   const MemoryPlan& plan() const;
   const Model& model() const;
   const Backend& backend() const;

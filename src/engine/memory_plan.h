@@ -2,7 +2,9 @@
 
 #include <cstddef>
 
-#include "ops/step.h"
+#include "engine/options.h"
+#include "formats/checkpoint.h"
+#include "ops/backend.h"
 
 namespace lockstep {
 
@@ -16,5 +18,9 @@ struct MemoryPlan {
 
   size_t total_bytes() const { return weight_bytes + state_bytes + kv_bytes + working_bytes; }
 };
+
+// Reads headers only. Fails with the sizes, and what to change, if the options cannot be met.
+MemoryPlan plan_memory(const Device& device, const Checkpoint& checkpoint,
+                       const EngineOptions& options);
 
 }  // namespace lockstep

@@ -1,0 +1,64 @@
+// What the engine is asked, and how it answers.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "base/error.h"
+#include "ops/sampler.h"
+
+namespace lockstep {
+
+struct Request {
+  std::vector<Token> prompt;
+  Sampling sampling;
+  int max_tokens = 0;  // may be zero, to score a prompt
+  std::vector<Token> stop_tokens;
+  bool score_prompt = false;
+};
+
+enum class Finish {
+  kStopToken,
+  kLength,     // max_tokens
+  kContext,    // the prompt and the reply filled the context
+  kCancelled,  // by cancel(), or by the listener
+};
+
+// Called from Engine::step() and Engine::cancel(). It must not call the engine.
+class Listener {
+ public:
+  virtual ~Listener() = default;
+
+  virtual void on_prompt_progress(int /*tokens_read*/) {}
+  // With score_prompt: each token of the prompt but the first, in order.
+  virtual void on_prompt_token(const Draw& /*scored*/) {}
+  // Each token of the reply, a stop token too. False ends the request.
+  virtual bool on_token(const Draw& draw) = 0;
+  // The last call. `rounds` counts the passes of the model after the prompt.
+  virtual void on_finish(Finish reason, int rounds) = 0;
+};
+
+// What an engine accepts. A plain value, so that any thread can check a request before it queues.
+struct RequestLimits {
+  int context = 0;     // tokens of a prompt and its reply
+  int vocabulary = 0;  // ids are below it
+};
+
+// The prompt exceeds the context, or fills it although a reply is wanted.
+class PromptTooLong : public Error {
+ public:
+  PromptTooLong(size_t prompt_tokens, int context);
+
+  size_t prompt_tokens() const { return prompt_tokens_; }
+  int context() const { return context_; }
+
+ private:
+  size_t prompt_tokens_;
+  int context_;
+};
+
+// These fail and name the field that is wrong.
+void check_sampling(const Sampling& sampling);
+void check_request(const Request& request, const RequestLimits& limits);
+
+}  // namespace lockstep

@@ -1,0 +1,49 @@
+// What kind of model a checkpoint holds, and its sizes.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "formats/checkpoint.h"
+#include "ops/attention.h"
+#include "ops/gated_delta.h"
+
+namespace lockstep {
+
+// What lets the rows of a layer see earlier ones.
+enum class Mixer { kAttention, kGatedDelta };
+
+// Pair i of a head turns by position x base^(-i / pairs) / slowdown.
+struct Rotation {
+  int pairs = 0;
+  double base = 0;
+  double slowdown = 1;
+};
+
+// A plain transformer is a hybrid whose layers are all attention.
+struct ModelConfig {
+  std::string architecture;  // GGUF's name: qwen35, llama, qwen2 or qwen3
+  int vocabulary = 0;        // rows of the token table, padding included
+  int width = 0;
+  int feed_forward_width = 0;
+  int context = 0;  // the longest sequence that it was made for
+  float epsilon = 0;
+  std::vector<Mixer> layers;
+
+  AttentionShape attention;  // the user chooses its `format`, not the checkpoint
+  Rotation rotation;
+  GatedDeltaShape gated_delta;  // zero without such layers
+
+  bool tied = false;        // the head is the token table
+  bool biased = false;      // queries, keys and values have a bias
+  bool head_norms = false;  // queries and keys are normed
+
+  int count(Mixer mixer) const;
+  AttentionShape attention_with(KvFormat format) const;
+};
+
+// Reads headers only. Fails, naming the key or the tensor, unless the model is one that Lockstep
+// runs and has exactly the tensors that its sizes call for.
+ModelConfig read_config(const Checkpoint& checkpoint);
+
+}  // namespace lockstep
