@@ -1,0 +1,49 @@
+// From the engine's tokens to a reply's reasoning and answer:
+//
+//   PreparedRequest prepared = chat_model.prepare(request);
+//   engine.submit(prepared.request, chat_model.listener(prepared, {.on_answer = print}));
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "ops/sampler.h"
+
+namespace lockstep {
+
+enum class FinishReason { kStopToken, kStopString, kLength, kContext, kCancelled };
+
+struct ReplyEnd {
+  FinishReason reason = FinishReason::kStopToken;
+  std::string stop_string;   // the one that matched
+  int tokens = 0;            // all that were drawn, a stop token too
+  int reasoning_tokens = 0;  // those of them up to the end of </think>, if the reply reasoned
+  int rounds = 0;            // passes of the model after the prompt
+  uint64_t seed = 0;
+};
+
+// Any of these may be left empty. They run on the engine's thread, and must not call the engine.
+// A view lasts only for the call.
+struct ReplyEvents {
+  std::function<void(int tokens_read)> on_prompt_progress;
+  // With score_prompt: each token of the prompt but the first.
+  std::function<void(const Draw&, std::string_view bytes)> on_prompt_token;
+  // Each token that is drawn, a stop token too, before any text that it completes.
+  std::function<void(const Draw&, std::string_view bytes)> on_token;
+  // Text is valid UTF-8 and never empty. All the reasoning comes before the answer.
+  std::function<void(std::string_view text)> on_reasoning;
+  std::function<void(std::string_view text)> on_answer;
+  // The last call.
+  std::function<void(const ReplyEnd&)> on_end;
+};
+
+// Where a reply's reasoning is.
+enum class Reasoning {
+  kNone,      // it is all answer
+  kOptional,  // the reply reasons if it begins with <think>
+  kOpen,      // the prompt opened <think>
+};
+
+}  // namespace lockstep
