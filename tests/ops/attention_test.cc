@@ -1,0 +1,466 @@
+#include "ops/attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+#include <string>
+
+#include "support/targets.h"
+#include "support/values.h"
+
+namespace lockstep::testing {
+namespace {
+
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+constexpr Capacity kCapacity{.rows = 128, .outputs = 1, .slots = 16, .context = 8192, .pages = 96};
+// For queries and probabilities in FP16, where scores deviate by about 1.
+constexpr double kTolerance = 3e-3;
+
+// A gated shape has norms and turns a quarter of a head, as Qwen3.5 does. A plain one is Llama's.
+AttentionSpec make_spec(const AttentionShape& shape) {
+  Random random(shape.head_size);
+  AttentionSpec spec;
+  spec.shape = shape;
+  if (shape.gated) {
+    spec.query_norm = {normal_values(random, shape.head_size, 0.2F, 1), 1e-6F};
+    spec.key_norm = {normal_values(random, shape.head_size, 0.2F, 1), 0.1F};
+  }
+  const int pairs = shape.head_size / (shape.gated ? 8 : 2);
+  for (int i = 0; i < pairs; ++i) {
+    spec.frequencies.push_back(std::pow(shape.gated ? 1e7 : 1e4, -1.0 * i / pairs));
+  }
+  return spec;
+}
+
+// Runs `body` for each shape in each format.
+template <class Body>
+void for_each_spec(std::initializer_list<AttentionShape> shapes, const Body& body) {
+  for (AttentionShape shape : shapes) {
+    for (const KvFormat format : {KvFormat::kF16, KvFormat::kQ8}) {
+      shape.format = format;
+      SCOPED_TRACE(::testing::Message()
+                   << shape.query_heads << "/" << shape.kv_heads << " x " << shape.head_size
+                   << (shape.gated ? " gated" : "") << (format == KvFormat::kQ8 ? " q8" : " f16"));
+      body(make_spec(shape));
+    }
+  }
+}
+
+// The header's definition in FP64.
+class Reference {
+ public:
+  Reference(AttentionSpec spec, int pages)
+      : spec_(std::move(spec)),
+        shape_(spec_.shape),
+        keys_(size_t{kPageTokens} * pages * shape_.kv_heads * shape_.head_size),
+        values_(keys_.size()) {}
+
+  void store(const float* row, int position, std::span<const int32_t> pages) {
+    const int size = shape_.head_size;
+    for (int head = 0; head < shape_.kv_heads; ++head) {
+      const float* key = row + shape_.query_heads * shape_.query_stride() + head * size;
+      const float* value = key + shape_.kv_heads * size;
+      const size_t at = offset(pages, position, head);
+      round_into(prepared(key, spec_.key_norm, position), &keys_[at]);
+      round_into({value, value + size}, &values_[at]);
+    }
+  }
+
+  std::vector<double> attend(const float* row, int position, std::span<const int32_t> pages) const {
+    const int size = shape_.head_size;
+    std::vector<double> out(shape_.output_width());
+    for (int head = 0; head < shape_.query_heads; ++head) {
+      const int kv_head = head / (shape_.query_heads / shape_.kv_heads);
+      const float* given = row + head * shape_.query_stride();
+      const std::vector<double> query = prepared(given, spec_.query_norm, position);
+      std::vector<double> weights(position + 1);
+      for (int s = 0; s <= position; ++s) {
+        const float* key = &keys_[offset(pages, s, kv_head)];
+        weights[s] = std::inner_product(query.begin(), query.end(), key, 0.0) / std::sqrt(size);
+      }
+      const double top = std::ranges::max(weights);
+      double sum = 0;
+      for (double& weight : weights) sum += weight = std::exp(weight - top);
+      double* result = &out[head * size];
+      for (int s = 0; s <= position; ++s) {
+        const float* value = &values_[offset(pages, s, kv_head)];
+        const double probability = weights[s] / sum;
+        for (int i = 0; i < size; ++i) result[i] += probability * value[i];
+      }
+      for (int i = 0; shape_.gated && i < size; ++i) result[i] /= 1 + std::exp(-given[size + i]);
+    }
+    return out;
+  }
+
+ private:
+  size_t offset(std::span<const int32_t> pages, int position, int head) const {
+    const size_t token =
+        size_t{kPageTokens} * pages[position / kPageTokens] + position % kPageTokens;
+    return (token * shape_.kv_heads + head) * shape_.head_size;
+  }
+
+  std::vector<double> prepared(const float* head, const Norm& norm, int position) const {
+    std::vector<double> x(head, head + shape_.head_size);
+    if (!norm.gain.empty()) {
+      const double mean = std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / x.size();
+      for (size_t i = 0; i < x.size(); ++i) x[i] *= norm.gain[i] / std::sqrt(mean + norm.epsilon);
+    }
+    const size_t pairs = spec_.frequencies.size();
+    for (size_t i = 0; i < pairs; ++i) {
+      const double angle = static_cast<float>(position) * spec_.frequencies[i];
+      const double first = x[i];
+      x[i] = first * std::cos(angle) - x[i + pairs] * std::sin(angle);
+      x[i + pairs] = x[i + pairs] * std::cos(angle) + first * std::sin(angle);
+    }
+    return x;
+  }
+
+  void round_into(const std::vector<double>& x, float* stored) const {
+    const auto to_f16 = [](double value) {
+      return f16_to_float(float_to_f16(static_cast<float>(std::clamp(value, -65504.0, 65504.0))));
+    };
+    if (shape_.format == KvFormat::kF16) {
+      std::ranges::transform(x, stored, to_f16);
+      return;
+    }
+    for (size_t first = 0; first < x.size(); first += kKvGroup) {
+      double largest = 0;
+      for (size_t i = first; i < first + kKvGroup; ++i) largest = std::max(largest, std::abs(x[i]));
+      const float scale = to_f16(largest / 127);
+      for (size_t i = first; i < first + kKvGroup; ++i) {
+        const float code = scale == 0 ? 0 : std::nearbyint(static_cast<float>(x[i]) / scale);
+        stored[i] = scale * std::clamp(code, -127.0F, 127.0F);
+      }
+    }
+  }
+
+  AttentionSpec spec_;
+  AttentionShape shape_;
+  std::vector<float> keys_;
+  std::vector<float> values_;
+};
+
+// Overlapping runs of one pool of normal values, which is much quicker than drawing each.
+std::vector<float> random_rows(Random& random, const AttentionShape& shape, int rows) {
+  constexpr int kPool = 1 << 20;
+  static const std::vector<float> pool = [] {
+    Random pool_random(1);
+    return normal_values(pool_random, kPool);
+  }();
+  const int width = shape.input_width();
+  std::vector<float> values;
+  values.reserve(static_cast<size_t>(rows) * width);
+  for (int row = 0; row < rows; ++row) {
+    const float* first = &pool[random() % (kPool - width)];
+    values.insert(values.end(), first, first + width);
+  }
+  return values;
+}
+
+struct Sequence {
+  int start = 0;  // the position of the first input; its pages already hold those before
+  std::vector<int32_t> pages;
+  std::vector<float> inputs;
+  std::vector<float> outputs;  // so far
+};
+
+struct Piece {
+  Sequence* sequence;
+  int rows;
+};
+
+// One layer on a back end, beside its reference.
+class Layer {
+ public:
+  Layer(Device& device, const AttentionSpec& spec, const Capacity& capacity = kCapacity)
+      : shape_(spec.shape),
+        capacity_(capacity),
+        reference_(spec, capacity.pages),
+        backend_(device.open(capacity)),
+        attention_(backend_->make_attention(spec)),
+        in_(backend_->make_rows(capacity.rows, shape_.input_width())),
+        out_(backend_->make_operand(shape_.output_width())),
+        program_(backend_->make_program(
+            [this](const Step& step) { attention_->run(step, *in_, *out_); })),
+        free_pages_(capacity.pages) {
+    std::iota(free_pages_.begin(), free_pages_.end(), 0);
+    std::ranges::shuffle(free_pages_, Random(capacity.pages));
+  }
+
+  // A sequence of `inputs` that goes on from position `start` of `past`, a page's start.
+  Sequence sequence(std::vector<float> inputs, std::span<const int32_t> past = {}, int start = 0) {
+    const int length = start + static_cast<int>(inputs.size() / shape_.input_width());
+    Sequence made{start, {past.begin(), past.begin() + start / kPageTokens}, std::move(inputs), {}};
+    while (std::ssize(made.pages) * kPageTokens < length) {
+      made.pages.push_back(free_pages_.at(taken_pages_++));
+    }
+    return made;
+  }
+
+  // Full pages, each written as a sequence of its own. They give a long past in linear time.
+  std::vector<int32_t> fill_pages(Random& random, int count) {
+    std::vector<int32_t> pages;
+    for (int page = 0; page < count; ++page) {
+      Sequence each = sequence(random_rows(random, shape_, kPageTokens));
+      finish(each);
+      pages.push_back(each.pages[0]);
+    }
+    return pages;
+  }
+
+  void free_all_pages() { taken_pages_ = 0; }
+
+  void step(const std::vector<Piece>& pieces) {
+    Step step;
+    std::vector<float> inputs;
+    const int width = shape_.input_width();
+    for (const auto& [sequence, rows] : pieces) {
+      const int position = sequence->start + rows_done(*sequence);
+      const float* first = input(*sequence, rows_done(*sequence));
+      step.lanes.push_back(
+          {.slot = static_cast<int>(step.lanes.size()),
+           .position = position,
+           .first_row = step.rows(),
+           .rows = rows,
+           .pages = std::span(sequence->pages).first(divide_up(position + rows, kPageTokens))});
+      step.tokens.resize(step.rows() + rows);
+      inputs.insert(inputs.end(), first, first + rows * width);
+      for (int i = 0; i < rows; ++i) {
+        reference_.store(first + i * width, position + i, sequence->pages);
+      }
+    }
+    in_->write(inputs);
+    program_->run(step);
+    const std::vector<float> outputs = out_->read(step.rows());
+    const float* next = outputs.data();
+    for (const auto& [sequence, rows] : pieces) {
+      sequence->outputs.insert(sequence->outputs.end(), next, next + rows * shape_.output_width());
+      next += rows * shape_.output_width();
+    }
+  }
+
+  int rows_left(const Sequence& sequence) const {
+    return static_cast<int>(sequence.inputs.size() / shape_.input_width()) - rows_done(sequence);
+  }
+
+  void finish(Sequence& sequence) {
+    while (rows_left(sequence) > 0) {
+      step({{&sequence, std::min(rows_left(sequence), capacity_.rows)}});
+    }
+  }
+
+  // Steps of random lanes in random order, with single rows and chunks, until all have ended.
+  void finish_together(Random& random, std::vector<Sequence>& sequences, int longest_chunk) {
+    std::vector<Sequence*> open;
+    open.reserve(sequences.size());
+    for (Sequence& sequence : sequences) open.push_back(&sequence);
+    while (!open.empty()) {
+      std::ranges::shuffle(open, random);
+      const size_t lanes = 1 + random() % open.size();
+      std::vector<Piece> pieces;
+      for (int room = capacity_.rows; pieces.size() < lanes && room > 0;) {
+        Sequence* sequence = open[pieces.size()];
+        const int wanted = random() % 2 == 0 ? 1 : 1 + static_cast<int>(random() % longest_chunk);
+        pieces.push_back({sequence, std::min({wanted, room, rows_left(*sequence)})});
+        room -= pieces.back().rows;
+      }
+      step(pieces);
+      std::erase_if(open, [&](const Sequence* sequence) { return rows_left(*sequence) == 0; });
+    }
+  }
+
+  // Checks the last row and every `stride`th before it.
+  void expect_right(const Sequence& sequence, int stride = 1, double tolerance = kTolerance) {
+    const size_t width = shape_.output_width();
+    for (int row = rows_done(sequence) - 1; row >= 0; row -= stride) {
+      const std::vector<double> expected =
+          reference_.attend(input(sequence, row), sequence.start + row, sequence.pages);
+      const auto got = std::span(sequence.outputs).subspan(row * width, width);
+      ASSERT_LT(relative_error(got, expected), tolerance + 1.25 * operand_error(expected))
+          << "at position " << sequence.start + row;
+    }
+  }
+
+ private:
+  int rows_done(const Sequence& sequence) const {
+    return static_cast<int>(sequence.outputs.size() / shape_.output_width());
+  }
+  const float* input(const Sequence& sequence, int row) const {
+    return &sequence.inputs[static_cast<size_t>(row) * shape_.input_width()];
+  }
+
+  // What this back end's operands lose of a row, which is no fault of the attention.
+  double operand_error(const std::vector<double>& row) {
+    out_->write(std::vector<float>(row.begin(), row.end()));
+    const double error = relative_error(out_->read(1), row);
+    EXPECT_LT(error, 0.02);
+    return error;
+  }
+
+  AttentionShape shape_;
+  Capacity capacity_;
+  Reference reference_;
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Attention> attention_;
+  std::unique_ptr<Rows> in_;
+  std::unique_ptr<Operand> out_;
+  std::unique_ptr<Program> program_;
+  std::vector<int32_t> free_pages_;
+  size_t taken_pages_ = 0;
+};
+
+class AttentionTest : public DeviceTest {
+ protected:
+  // Each of `ends` is a multiple of a page. Rows cross it as one chunk, then again as single rows.
+  void expect_right_across(const AttentionSpec& spec, std::initializer_list<int> ends) {
+    const int past_pages = std::max(ends) / kPageTokens;
+    Capacity capacity = kCapacity;
+    capacity.context = std::max(ends) + 3;
+    capacity.pages = past_pages + 2 * static_cast<int>(ends.size());
+    Layer layer(device(), spec, capacity);
+    const std::vector<int32_t> past = layer.fill_pages(random, past_pages);
+    std::vector<Sequence> sequences;
+    std::vector<Sequence> chunked;
+    std::vector<Piece> singles;
+    sequences.reserve(ends.size());
+    for (const int end : ends) {
+      Sequence& sequence = sequences.emplace_back(layer.sequence(
+          random_rows(random, spec.shape, kPageTokens + 3), past, end - kPageTokens));
+      layer.step({{&sequence, kPageTokens - 3}});
+      layer.finish(chunked.emplace_back(sequence));
+      singles.push_back({&sequence, 1});
+    }
+    while (layer.rows_left(sequences[0]) > 0) layer.step(singles);
+    for (size_t i = 0; i < sequences.size(); ++i) {
+      layer.expect_right(sequences[i], 21);
+      EXPECT_TRUE(same_bits(sequences[i].outputs, chunked[i].outputs))
+          << "from position " << sequences[i].start;
+    }
+  }
+
+  Random random{7};
+};
+
+TEST_P(AttentionTest, MatchesTheDefinitionInMixedSteps) {
+  for_each_spec({{24, 4, 256, true},
+                 {9, 3, 64},
+                 {15, 5, 64},
+                 {2, 2, 128},
+                 {8, 1, 128, true},
+                 {12, 1, 64},
+                 {4, 2, 96, true},
+                 {3, 3, 32}},
+                [&](const AttentionSpec& spec) {
+                  Layer layer(device(), spec);
+                  std::vector<Sequence> sequences;
+                  for (const int length : {1, 2, 17, 64, 65, 131}) {
+                    sequences.push_back(layer.sequence(random_rows(random, spec.shape, length)));
+                  }
+                  layer.finish_together(random, sequences, 70);
+                  for (const Sequence& sequence : sequences) layer.expect_right(sequence, 3);
+                });
+}
+
+TEST_P(AttentionTest, EachNormAndTheRotationAreOptional) {
+  for_each_spec({{4, 2, 128, true}, {2, 1, 32, true}}, [&](const AttentionSpec& whole) {
+    std::vector<AttentionSpec> specs(4, whole);
+    specs[0].query_norm = {};
+    specs[1].key_norm = {};
+    specs[2].frequencies.clear();
+    specs[3].frequencies.resize(3);
+    for (const AttentionSpec& spec : specs) {
+      Layer layer(device(), spec);
+      Sequence sequence = layer.sequence(random_rows(random, spec.shape, 20));
+      layer.finish(sequence);
+      layer.expect_right(sequence);
+    }
+  });
+}
+
+TEST_P(AttentionTest, HoldsAcrossPagesAndSplits) {
+  for_each_spec({{6, 1, 256, true}, {6, 2, 64}}, [&](const AttentionSpec& spec) {
+    expect_right_across(spec, {64, 256, 1024, 1088, 2048, 4096});
+  });
+}
+
+TEST_P(AttentionTest, HoldsAtALargeDepth) {
+  for_each_spec({{2, 1, 256, true}},
+                [&](const AttentionSpec& spec) { expect_right_across(spec, {8192, 32768}); });
+}
+
+TEST_P(AttentionTest, IgnoresWhatAnEarlierSequenceLeftInAPage) {
+  for_each_spec({{6, 1, 256, true}, {9, 3, 64}, {2, 1, 96}}, [&](const AttentionSpec& spec) {
+    Layer layer(device(), spec);
+    const std::vector<float> inputs = random_rows(random, spec.shape, 150);
+    Sequence clean = layer.sequence(inputs);
+    layer.finish(clean);
+    layer.expect_right(clean, 7);
+    for (const float poison : {kNan, std::numeric_limits<float>::infinity()}) {
+      layer.free_all_pages();
+      Sequence earlier =
+          layer.sequence(std::vector<float>(3 * kPageTokens * spec.shape.input_width(), poison));
+      layer.finish(earlier);
+      layer.free_all_pages();
+      std::vector<Sequence> later{layer.sequence(inputs)};
+      layer.finish_together(random, later, 12);
+      EXPECT_TRUE(same_bits(later[0].outputs, clean.outputs)) << poison;
+    }
+  });
+}
+
+TEST_P(AttentionTest, HoldsForSharpSoftmaxes) {
+  for_each_spec({{6, 1, 256, true}, {9, 3, 64, true}}, [&](AttentionSpec spec) {
+    // Scores spread far past the range of exp in FP32. Their rounding errors grow with them.
+    constexpr float kSharpness = 32;
+    for (float& gain : spec.query_norm.gain) gain *= kSharpness;
+    Layer layer(device(), spec);
+    Sequence sequence = layer.sequence(random_rows(random, spec.shape, 300));
+    layer.finish(sequence);
+    layer.expect_right(sequence, 5, kSharpness * 1e-3);
+  });
+}
+
+TEST_P(AttentionTest, StoresZerosAndHugeValuesAsTheFormatSays) {
+  for_each_spec({{2, 1, 64}, {2, 1, 32}}, [&](const AttentionSpec& spec) {
+    const int width = spec.shape.input_width();
+    const int size = spec.shape.head_size;
+    std::vector<float> inputs = random_rows(random, spec.shape, 40);
+    std::fill_n(&inputs[2 * width - 2 * size], 2 * size, 0.0F);
+    for (int i = 21 * width - size; i < 21 * width; ++i) inputs[i] *= 1e5F;
+    Layer layer(device(), spec);
+    Sequence sequence = layer.sequence(inputs);
+    layer.finish(sequence);
+    layer.expect_right(sequence);
+  });
+}
+
+TEST_P(AttentionTest, ARowHasTheSameBitsInAnyStepAtAnyCapacity) {
+  for_each_spec(
+      {{12, 2, 256, true}, {9, 3, 64}, {2, 2, 128}, {2, 1, 96}}, [&](const AttentionSpec& spec) {
+        const std::vector<float> inputs = random_rows(random, spec.shape, 200);
+        Layer small(device(), spec,
+                    {.rows = 1, .outputs = 1, .slots = 1, .context = 200, .pages = 4});
+        Sequence alone = small.sequence(inputs);
+        small.finish(alone);
+
+        const std::unique_ptr<Device> other = open_device({.threads = 3, .routes_off = {}});
+        Layer large(*other, spec,
+                    {.rows = 512, .outputs = 1, .slots = 32, .context = 262144, .pages = 48});
+        Sequence whole = large.sequence(inputs);
+        large.finish(whole);
+        EXPECT_TRUE(same_bits(whole.outputs, alone.outputs));
+
+        std::vector<Sequence> crowd{large.sequence(inputs)};
+        for (int lane = 1; lane < 32; ++lane) {
+          crowd.push_back(large.sequence(random_rows(random, spec.shape, lane)));
+        }
+        large.finish_together(random, crowd, 40);
+        EXPECT_TRUE(same_bits(crowd[0].outputs, alone.outputs));
+      });
+}
+
+LOCKSTEP_ON_EVERY_TARGET(AttentionTest);
+
+}  // namespace
+}  // namespace lockstep::testing
