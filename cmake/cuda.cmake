@@ -15,6 +15,9 @@ if(LOCKSTEP_CUDA)
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
+  # Debian 12's CMake predates nvcc's C++20.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   find_package(CUDAToolkit 12.4 REQUIRED)
 
   set(cuda_flags --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra)
