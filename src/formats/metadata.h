@@ -27,6 +27,8 @@ class Metadata {
   const std::vector<int64_t>& integers(std::string_view key) const;
   const std::vector<std::string>& strings(std::string_view key) const;
 
+  const std::map<std::string, Value, std::less<>>& values() const { return values_; }
+
  private:
   std::map<std::string, Value, std::less<>> values_;
 };

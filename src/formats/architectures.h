@@ -1,0 +1,20 @@
+// The model families that load.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace lockstep {
+
+struct Architecture {
+  std::string_view name;        // general.architecture
+  std::string_view model_type;  // in config.json
+  int64_t head_size = 0;        // where config.json gives none; zero divides the width
+  bool hybrid = false;          // has GDN layers, and norms that a folder stores less one
+};
+
+// These fail, naming the architecture, if it is none of ours.
+const Architecture& find_gguf_architecture(std::string_view name);
+const Architecture& find_folder_architecture(std::string_view model_type);
+
+}  // namespace lockstep

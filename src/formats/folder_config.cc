@@ -1,0 +1,235 @@
+#include "formats/folder_config.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "formats/json_settings.h"
+#include "formats/model_file.h"
+
+namespace lockstep {
+namespace {
+
+// A count or a width, small enough that products of them do not overflow.
+int64_t size(const Metadata& config, std::string_view key, std::optional<int64_t> fallback = {}) {
+  constexpr int64_t kMaxSize = 1 << 20;
+  const int64_t value = config.integer(key, fallback);
+  if (value < 1 || value > kMaxSize) fail("{} is {}, outside 1 to {}", key, value, kMaxSize);
+  return value;
+}
+
+// GGUF stores numbers as F32, and a model must compute the same from either container.
+double single(double value) { return static_cast<float>(value); }
+
+double positive(const Metadata& config, std::string_view key, std::optional<double> fallback = {}) {
+  const double value = single(config.number(key, fallback));
+  if (value <= 0 || !std::isfinite(value)) fail("{} is {}, not a positive number", key, value);
+  return value;
+}
+
+// Fails if the setting is there and is not `only`.
+void require(const Metadata& config, std::string_view key, double only) {
+  const double value = config.number(key, only);
+  if (value != only) fail("{} = {} is not supported", key, value);
+}
+
+void require_silu(const Metadata& config, std::string_view key) {
+  const std::string name = config.string(key, "silu");
+  if (name != "silu" && name != "swish") fail("{} = {} is not supported", key, quote(name));
+}
+
+void refuse_other_maths(const Architecture& architecture, const Metadata& config) {
+  for (const char* key : {"quantization_config", "quantization"}) {
+    if (!section(config, key).values().empty()) {
+      fail("{} is not supported: use the 16-bit model, with --quant if need be, or a GGUF file",
+           key);
+    }
+  }
+  require_silu(config, "hidden_act");
+  require_silu(config, "output_gate_type");
+  for (const char* key : {"attention_bias", "mlp_bias"}) {
+    // Both put a bias on a layer's output. Qwen2's biases of q, k and v have no setting.
+    if (architecture.name != "qwen2") require(config, key, 0);
+  }
+  require(config, "num_experts", 0);
+  require(config, "is_causal", 1);
+  require(config, "rope_interleaved", 0);
+  if (architecture.hybrid) require(config, "attn_output_gate", 1);
+  if (config.integer("use_sliding_window", 0) != 0 && config.has("sliding_window") &&
+      !config.has("layer_types") &&
+      config.integer("max_window_layers", 0) < config.integer("num_hidden_layers")) {
+    fail("use_sliding_window is not supported");
+  }
+}
+
+// The factor by which Llama 3 divides each rotary frequency.
+Tensor llama3_frequency_divisors(const Metadata& rope, double base, int64_t rotary) {
+  const double factor = positive(rope, "factor");
+  const double low = positive(rope, "low_freq_factor");
+  const double high = positive(rope, "high_freq_factor");
+  const double context = positive(rope, "original_max_position_embeddings");
+  if (high <= low) fail("high_freq_factor must be above low_freq_factor");
+  std::vector<float> divisors(rotary / 2);
+  for (size_t i = 0; i < divisors.size(); ++i) {
+    const double turns = context * std::pow(base, -2.0 * i / rotary) / (2 * std::numbers::pi);
+    const double kept = std::clamp((turns - low) / (high - low), 0.0, 1.0);
+    divisors[i] = 1 / (kept + (1 - kept) / factor);
+  }
+  return make_tensor({DType::kF32, 1, rotary / 2}, std::move(divisors));
+}
+
+class Converter {
+ public:
+  Converter(const Architecture& architecture, const Metadata& config)
+      : architecture_(architecture), config_(config) {}
+
+  Contents convert() && {
+    contents_.metadata.set("general.architecture", std::string(architecture_.name));
+    const int64_t layers = size(config_, "num_hidden_layers");
+    const int64_t width = size(config_, "hidden_size");
+    const int64_t heads = size(config_, "num_attention_heads");
+    const int64_t head_size = size(
+        config_, "head_dim", architecture_.head_size > 0 ? architecture_.head_size : width / heads);
+    set("block_count", layers);
+    set("context_length", config_.integer("max_position_embeddings"));
+    set("embedding_length", width);
+    set("feed_forward_length", size(config_, "intermediate_size"));
+    set("attention.head_count", heads);
+    set("attention.head_count_kv", size(config_, "num_key_value_heads", heads));
+    set("attention.key_length", head_size);
+    set("attention.value_length", head_size);
+    set("attention.layer_norm_rms_epsilon", positive(config_, "rms_norm_eps", 1e-6));
+    convert_rope(head_size);
+    if (architecture_.hybrid) convert_gated_delta();
+    if (config_.has("layer_types")) convert_layer_types(layers);
+    return std::move(contents_);
+  }
+
+ private:
+  void set(std::string_view key, Metadata::Value value) {
+    contents_.metadata.set(fmt::format("{}.{}", architecture_.name, key), std::move(value));
+  }
+
+  void convert_rope(int64_t head_size) {
+    // Version 4 of transformers writes rope_scaling and the top level; version 5, rope_parameters.
+    const Metadata rope =
+        section(config_, "rope_scaling", section(config_, "rope_parameters", config_));
+    if (!architecture_.hybrid) require(rope, "partial_rotary_factor", 1);
+    const double share = rope.number("partial_rotary_factor", architecture_.hybrid ? 0.25 : 1);
+    if (share <= 0 || share > 1) fail("partial_rotary_factor is {}, outside 0 to 1", share);
+    const auto rotary = static_cast<int64_t>(head_size * share);
+    if (rotary < 2 || rotary % 2 != 0) fail("{} values of a head cannot rotate in pairs", rotary);
+    const double base = positive(rope, "rope_theta", 10000);
+    set("rope.freq_base", base);
+    set("rope.dimension_count", rotary);
+    if (rope.has("mrope_section")) {
+      std::vector<int64_t> sections = rope.integers("mrope_section");
+      sections.resize(4);
+      set("rope.dimension_sections", std::move(sections));
+    }
+
+    const std::string type = rope.string("rope_type", rope.string("type", "default"));
+    if (type == "llama3") {
+      contents_.tensors["rope_freqs.weight"] =
+          unchanged(llama3_frequency_divisors(rope, base, rotary));
+    } else if (type != "default") {
+      convert_rope_scaling(type, rope);
+    }
+  }
+
+  void convert_rope_scaling(const std::string& type, const Metadata& rope) {
+    if (type != "yarn" && type != "linear") fail("rope_type = {} is not supported", quote(type));
+    for (const char* key : {"attention_factor", "mscale", "mscale_all_dim"}) {
+      if (rope.has(key)) fail("RoPE scaling with {} is not supported", key);
+    }
+    require(rope, "beta_fast", 32);
+    require(rope, "beta_slow", 1);
+    require(rope, "truncate", 1);
+    set("rope.scaling.type", type);
+    set("rope.scaling.factor", positive(rope, "factor"));
+    set("rope.scaling.original_context_length",
+        rope.integer("original_max_position_embeddings", rope.integer("max_position_embeddings")));
+  }
+
+  void convert_gated_delta() {
+    const int64_t key_heads = size(config_, "linear_num_key_heads");
+    const int64_t value_heads = size(config_, "linear_num_value_heads");
+    if (value_heads % key_heads != 0) {
+      fail("linear_num_value_heads is no multiple of linear_num_key_heads");
+    }
+    set("ssm.conv_kernel", size(config_, "linear_conv_kernel_dim"));
+    set("ssm.state_size", size(config_, "linear_key_head_dim"));
+    set("ssm.group_count", key_heads);
+    set("ssm.time_step_rank", value_heads);
+    set("ssm.inner_size", value_heads * size(config_, "linear_value_head_dim"));
+    set("full_attention_interval", attention_interval());
+  }
+
+  int64_t attention_interval() const {
+    return architecture_.hybrid ? size(config_, "full_attention_interval", 4) : 1;
+  }
+
+  // Lists the GDN layers only where the interval does not give them.
+  void convert_layer_types(int64_t layers) {
+    const std::vector<std::string>& types = config_.strings("layer_types");
+    if (std::ssize(types) != layers)
+      fail("layer_types lists {} of {} layers", types.size(), layers);
+    const int64_t interval = attention_interval();
+    std::vector<int64_t> recurrent;
+    bool regular = true;
+    for (const std::string& type : types) {
+      const bool linear = architecture_.hybrid && type == "linear_attention";
+      if (!linear && type != "full_attention") fail("layer type {} is not supported", quote(type));
+      recurrent.push_back(linear);
+      regular = regular && linear == (recurrent.size() % interval != 0);
+    }
+    if (!regular) set("attention.recurrent_layers", std::move(recurrent));
+  }
+
+  const Architecture& architecture_;
+  const Metadata& config_;
+  Contents contents_;
+};
+
+}  // namespace
+
+Metadata text_config(const Metadata& config) {
+  Metadata text = section(config, "text_config", config);
+  // The head belongs to the outer model.
+  for (const char* key : {"tie_word_embeddings", "model_type"}) {
+    if (config.has(key)) text.set(key, config.values().at(key));
+  }
+  return text;
+}
+
+Contents convert_config(const Architecture& architecture, const Metadata& config) {
+  refuse_other_maths(architecture, config);
+  return Converter(architecture, config).convert();
+}
+
+void add_sampling_defaults(const Metadata& generation, Metadata& keys) {
+  for (const auto& [from, to] : {std::pair{"temperature", "temp"},
+                                 {"top_p", "top_p"},
+                                 {"min_p", "min_p"},
+                                 {"repetition_penalty", "penalty_repeat"}}) {
+    if (generation.has(from)) {
+      keys.set(fmt::format("general.sampling.{}", to), single(generation.number(from)));
+    }
+  }
+  if (generation.has("top_k")) keys.set("general.sampling.top_k", generation.integer("top_k"));
+  if (generation.integer("do_sample", 1) == 0) keys.set("general.sampling.temp", 0.0);
+}
+
+void add_end_tokens(const Metadata& settings, Metadata& keys) {
+  constexpr const char* kFrom = "eos_token_id";
+  constexpr const char* kTo = "tokenizer.ggml.eos_token_ids";
+  if (!settings.has(kFrom)) return;
+  const auto* one = std::get_if<int64_t>(&settings.values().at(kFrom));
+  std::vector<int64_t> ids = one != nullptr ? std::vector{*one} : settings.integers(kFrom);
+  if (keys.has(kTo)) std::ranges::copy(keys.integers(kTo), std::back_inserter(ids));
+  std::ranges::sort(ids);
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+  keys.set(kTo, std::move(ids));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,43 @@
+// The GGUF container, versions 2 and 3. It knows no model.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/mapped_file.h"
+#include "formats/contents.h"
+
+namespace lockstep {
+
+// Two steps, so that a foreign model is refused for its architecture and not for a tensor's type.
+class GgufFile {
+ public:
+  explicit GgufFile(std::filesystem::path path);
+
+  const std::filesystem::path& path() const { return path_; }
+  Metadata& metadata() { return metadata_; }
+
+  // Adds views of the file's tensors, after checking their types and extents.
+  void add_tensors(LazyTensors& tensors) const;
+
+ private:
+  struct Record {
+    std::string name;
+    std::vector<int64_t> shape;  // row-major
+    uint32_t type = 0;
+    uint64_t offset = 0;
+  };
+
+  void read_header();
+
+  std::filesystem::path path_;
+  std::shared_ptr<const MappedFile> file_;
+  Metadata metadata_;
+  std::vector<Record> records_;
+  uint64_t alignment_ = 0;
+  uint64_t data_start_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,44 @@
+// What the readers of untrusted model files share.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/error.h"
+#include "base/mapped_file.h"
+#include "formats/tensor.h"
+
+namespace lockstep {
+
+// Maps the file, and fails if it is empty, or a Git LFS pointer or a web page saved in its place.
+std::shared_ptr<const MappedFile> map_model_file(const std::filesystem::path& path);
+
+// False too where the path cannot be examined.
+bool is_present(const std::filesystem::path& path);
+
+// In any letter case. `extension` is in lower case, with its dot.
+bool has_extension(const std::filesystem::path& path, std::string_view extension);
+
+// A file's text made fit for a one-line message.
+std::string quote(std::string_view text);
+
+// The matrix of a row-major shape. Fails unless its size is sane and whole blocks fill its rows.
+TensorInfo fold_shape(std::string_view name, DType type, std::span<const int64_t> shape);
+
+// Fails if the file is shorter than its header says.
+void require_size(const MappedFile& file, uint64_t size);
+
+// Returns work(), and puts the path before the message of an Error from it.
+template <class Work>
+auto naming_file(const std::filesystem::path& path, const Work& work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    fail("{}: {}", path.string(), error.what());
+  }
+}
+
+}  // namespace lockstep
