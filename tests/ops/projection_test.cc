@@ -1,0 +1,479 @@
+#include "ops/projection.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "formats/blocks.h"
+#include "ops/projection_reference.h"
+#include "support/targets.h"
+#include "support/values.h"
+
+namespace lockstep::testing {
+namespace {
+
+using Matrices = std::vector<Matrix>;
+using Reference = ProjectionReference;
+
+constexpr int kRows = 300;
+constexpr std::array kFewerRows{1, 2, 7, 8, 9, 17, 33, 65, 128, 129};
+constexpr std::array<int32_t, 5> kPages{0, 1, 2, 3, 4};
+constexpr Capacity kCapacity{.rows = 320, .outputs = 320, .slots = 1, .context = 320, .pages = 5};
+
+Step step_of(int rows) {
+  return {.tokens = std::vector<Token>(rows), .lanes = {{.rows = rows, .pages = kPages}}};
+}
+
+int rows_of(const Tensor& tensor) { return static_cast<int>(tensor.rows); }
+int columns_of(const Tensor& tensor) { return static_cast<int>(tensor.columns); }
+Matrix read(const Activations& from, int rows, int width) { return {width, from.read(rows)}; }
+
+// Runs ops on inputs that have a row for each row of the step.
+using Runner = std::function<Matrices(const Matrices& in)>;
+
+// An op with its weights: how to load it, and what its results should be.
+struct Case {
+  std::string name;
+  std::function<Runner(Backend&)> load;
+  std::function<std::vector<ExpectedRows>(const Reference&, const Matrices& in,
+                                          const Matrices& out)>
+      expected;
+};
+
+// Shared pointers let a Runner own what its program uses.
+template <class T>
+std::shared_ptr<T> shared(std::unique_ptr<T> pointer) {
+  return pointer;
+}
+
+std::string describe(std::string_view op, std::span<const Tensor> weights) {
+  std::string name(op);
+  for (const Tensor& each : weights) {
+    name += fmt::format(" {}[{}, {}]", traits(each.type).name, each.rows, each.columns);
+  }
+  return name;
+}
+
+// x -> out
+Case projection(const std::vector<Tensor>& parts, const std::vector<float>& bias = {}) {
+  int width = 0;
+  for (const Tensor& part : parts) width += rows_of(part);
+  const auto load = [=](Backend& backend) -> Runner {
+    const auto op = shared(backend.make_projection(parts, bias));
+    const auto x = shared(backend.make_operand(columns_of(parts[0])));
+    const auto out = shared(backend.make_rows(kCapacity.rows, width));
+    const auto program = shared(backend.make_program([=](auto& step) { op->run(step, *x, *out); }));
+    return [=](const Matrices& in) -> Matrices {
+      x->write(in[0].values);
+      program->run(step_of(in[0].rows()));
+      return {read(*out, in[0].rows(), width)};
+    };
+  };
+  return {
+      describe("projection", parts), load, [=](auto& fp64, auto& in, auto&) {
+        const ExpectedRows out = fp64.project(parts, in[0]);
+        return std::vector<ExpectedRows>{bias.empty() ? out : Reference::add(out, {width, bias})};
+      }};
+}
+
+// x -> out
+Case gated(const Tensor& gate, const Tensor& up) {
+  const auto load = [=](Backend& backend) -> Runner {
+    const auto op = shared(backend.make_gated_projection(gate, up));
+    const auto x = shared(backend.make_operand(columns_of(gate)));
+    const auto out = shared(backend.make_operand(rows_of(gate)));
+    const auto program = shared(backend.make_program([=](auto& step) { op->run(step, *x, *out); }));
+    return [=](const Matrices& in) -> Matrices {
+      x->write(in[0].values);
+      program->run(step_of(in[0].rows()));
+      return {read(*out, in[0].rows(), rows_of(gate))};
+    };
+  };
+  return {describe("gated", std::array{gate, up}), load, [=](auto& fp64, auto& in, auto&) {
+            return std::vector<ExpectedRows>{fp64.gate(gate, up, in[0])};
+          }};
+}
+
+// x, residual -> residual, normed
+Case residual(const Tensor& weights, const Norm& norm) {
+  const int width = rows_of(weights);
+  const auto load = [=](Backend& backend) -> Runner {
+    const auto op = shared(backend.make_residual_projection(weights, norm));
+    const auto x = shared(backend.make_operand(columns_of(weights)));
+    const auto sum = shared(backend.make_rows(kCapacity.rows, width));
+    const auto normed = shared(backend.make_operand(width));
+    const auto program =
+        shared(backend.make_program([=](auto& step) { op->run(step, *x, *sum, *normed); }));
+    return [=](const Matrices& in) -> Matrices {
+      x->write(in[0].values);
+      sum->write(in[1].values);
+      program->run(step_of(in[0].rows()));
+      return {read(*sum, in[0].rows(), width), read(*normed, in[0].rows(), width)};
+    };
+  };
+  return {describe("residual", {&weights, 1}), load, [=](auto& fp64, auto& in, auto& out) {
+            return std::vector{Reference::add(fp64.project({&weights, 1}, in[0]), in[1]),
+                               fp64.norm(norm, out[0])};
+          }};
+}
+
+// A feed-forward layer between the two ends of a model, which share one table.
+struct Chain {
+  Tensor table, side, gate, up, down;
+  Norm first, last;
+};
+
+// tokens -> embedded, its norm, that through `side`, hidden, residual, its norm, logits
+Runner load_chain(Backend& backend, const Chain& weights) {
+  const int width = columns_of(weights.table);
+  const auto table = backend.make_token_table(weights.table);
+  const auto embed = shared(backend.make_embedding(table, weights.first));
+  const auto side = shared(backend.make_projection({&weights.side, 1}, {}));
+  const auto gate = shared(backend.make_gated_projection(weights.gate, weights.up));
+  const auto down = shared(backend.make_residual_projection(weights.down, weights.last));
+  const auto head = shared(backend.make_head(table));
+  const auto embedded = shared(backend.make_rows(kCapacity.rows, width));
+  const auto sum = shared(backend.make_rows(kCapacity.rows, width));
+  const auto aside = shared(backend.make_rows(kCapacity.rows, rows_of(weights.side)));
+  const auto logits = shared(backend.make_rows(kCapacity.outputs, rows_of(weights.table)));
+  const auto first = shared(backend.make_operand(width));
+  const auto last = shared(backend.make_operand(width));
+  const auto hidden = shared(backend.make_operand(rows_of(weights.gate)));
+  const auto program = shared(backend.make_program([=](const Step& step) {
+    embed->run(step, *embedded, *first);
+    embed->run(step, *sum, *first);
+    side->run(step, *first, *aside);
+    gate->run(step, *first, *hidden);
+    down->run(step, *hidden, *sum, *last);
+    head->run(step, *last, *logits);
+  }));
+  return [=](const Matrices& in) -> Matrices {
+    const int rows = in[0].rows();
+    Step step = step_of(rows);
+    for (int row = 0; row < rows; ++row) {
+      step.tokens[row] = static_cast<Token>(in[0].values[row]);
+      step.outputs.push_back({.row = row, .position = row + 1, .token = 0});
+    }
+    program->run(step);
+    return {read(*embedded, rows, width),
+            read(*first, rows, width),
+            read(*aside, rows, rows_of(weights.side)),
+            read(*hidden, rows, rows_of(weights.gate)),
+            read(*sum, rows, width),
+            read(*last, rows, width),
+            read(*logits, rows, rows_of(weights.table))};
+  };
+}
+
+// Each op is checked from what the one before it left.
+Case chain(const Chain& w) {
+  return {describe("chain", std::array{w.table, w.side, w.gate, w.up, w.down}),
+          [=](Backend& backend) { return load_chain(backend, w); },
+          [=](auto& fp64, auto& in, auto& out) {
+            return std::vector{Reference::look_up(w.table, in[0]),
+                               fp64.norm(w.first, out[0]),
+                               fp64.project({&w.side, 1}, out[1]),
+                               fp64.gate(w.gate, w.up, out[1]),
+                               Reference::add(fp64.project({&w.down, 1}, out[3]), out[0]),
+                               fp64.norm(w.last, out[4]),
+                               fp64.project({&w.table, 1}, out[5])};
+          }};
+}
+
+Matrices last_rows(Matrices matrices, int count) {
+  for (Matrix& each : matrices) each = each.last(count);
+  return matrices;
+}
+
+::testing::AssertionResult same(const Matrices& got, const Matrices& expected) {
+  for (size_t result = 0; result < got.size(); ++result) {
+    for (int row = 0; row < got[result].rows(); ++row) {
+      if (same_bits(got[result].row(row), expected[result].row(row))) continue;
+      return ::testing::AssertionFailure()
+             << "result " << result << " differs in row " << row << " of " << got[result].rows();
+    }
+  }
+  return ::testing::AssertionSuccess();
+}
+
+// Multiplies a weight row by a power of two, as far as its type can.
+void scale_row(const Tensor& tensor, std::span<std::byte> bytes, int row, float factor) {
+  const auto scaled = [&](uint16_t bits) { return float_to_f16(f16_to_float(bits) * factor); };
+  visit_block(tensor.type, [&]<class Block>(const Block*) {
+    auto* blocks = reinterpret_cast<Block*>(bytes.data() + row * tensor.row_bytes());
+    for (Block& block : std::span(blocks, tensor.columns / Block::kValues)) {
+      if constexpr (std::is_same_v<Block, BlockF32>) block.stored = block.stored * factor;
+      if constexpr (std::is_same_v<Block, BlockF16>) block.stored = scaled(block.stored);
+      if constexpr (std::is_same_v<Block, BlockBf16>) {
+        block.stored = float_to_bf16(block.value(0) * factor);
+      }
+      if constexpr (requires { block.d; }) block.d = scaled(block.d);
+      if constexpr (requires { block.dmin; }) block.dmin = scaled(block.dmin);
+    }
+  });
+}
+
+struct Size {
+  int rows;
+  int columns;
+};
+
+// Awkward sizes that a type allows.
+std::vector<Size> sizes_for(const TypeTraits& type) {
+  if (type.block_values == 256) return {{137, 768}, {203, 256}};
+  if (type.block_values == 32) return {{203, 32}, {75, 576}, {21, 960}};
+  return {{203, 33}, {75, 576}, {137, 131}, {5, 7}};
+}
+
+class ProjectionTest : public DeviceTest {
+ protected:
+  Tensor weights(DType type, int rows, int columns) {
+    return random_tensor(random_, type, rows, columns);
+  }
+  Matrix values(int width, int rows = kRows) {
+    return {width, normal_values(random_, static_cast<size_t>(rows) * width)};
+  }
+  // With an epsilon large enough to matter.
+  Norm norm(int width) { return {normal_values(random_, width, 0.3F, 1), 1e-2F}; }
+
+  Matrix tokens(int vocabulary) {
+    Matrix ids{1, {0, static_cast<float>(vocabulary - 1)}};
+    while (ids.rows() < kRows) ids.values.push_back(static_cast<float>(random_() % vocabulary));
+    return ids;
+  }
+
+  // Every other row has one, and every seventh is all zero.
+  Matrix with_outliers(Matrix matrix, float size) {
+    for (int row = 0; row < matrix.rows(); ++row) {
+      if (row % 2 == 0) matrix.row(row)[random_() % matrix.width] = row % 4 == 0 ? size : -size;
+      if (row % 7 == 0) std::ranges::fill(matrix.row(row), 0);
+    }
+    return matrix;
+  }
+
+  // Its rows are random windows on a few rows' blocks, which is much quicker to make.
+  Tensor large_weights(DType type, int rows, int columns) {
+    const Tensor pool = weights(type, 4, columns);
+    const TensorInfo info{type, rows, columns};
+    const size_t block = traits(type).block_bytes;
+    auto bytes = std::make_shared<std::vector<std::byte>>(info.size_bytes());
+    for (int row = 0; row < rows; ++row) {
+      const size_t start = random_() % (3 * info.row_bytes() / block) * block;
+      std::memcpy(bytes->data() + row * info.row_bytes(), &pool.bytes[start], info.row_bytes());
+    }
+    return {info, *bytes, bytes};
+  }
+
+  // The shapes of the 27B, with fewer weight rows where all of them would take too long.
+  std::vector<std::pair<Case, Matrices>> large_cases(DType type) {
+    const bool cuda = GetParam().cuda;
+    const int divisor = !cuda ? 64 : type == DType::kIQ4_XS ? 1 : 4;
+    const int rows = cuda ? 130 : 9;
+    const auto large = [&](int out, int in) { return large_weights(type, out / divisor, in); };
+    const int width = 5120 / divisor;
+    return {
+        {projection({large(10240, 5120), large(6144, 5120), weights(DType::kQ8_0, 48, 5120),
+                     weights(DType::kF32, 48, 5120)}),
+         {values(5120, rows)}},
+        {gated(large(17408, 5120), large(17408, 5120)), {values(5120, rows)}},
+        {residual(large(5120, 6144), norm(width)), {values(6144, rows), values(width, rows)}},
+        {residual(large(5120, 17408), norm(width)), {values(17408, rows), values(width, rows)}},
+    };
+  }
+
+  // Against FP64, and then to the bit in smaller steps, where the rows lie elsewhere.
+  void check(const Case& op, const Matrices& in, int stride = 1) {
+    SCOPED_TRACE(op.name);
+    const auto backend = device().open(kCapacity);
+    const Runner run = op.load(*backend);
+    const Matrices out = run(in);
+    const auto expected = op.expected(Reference(GetParam().cuda, stride), in, out);
+    for (size_t i = 0; i < out.size(); ++i) {
+      ASSERT_TRUE(matches(out[i], expected[i])) << "result " << i;
+    }
+    for (const int rows : kFewerRows) {
+      if (rows >= in[0].rows()) break;
+      ASSERT_TRUE(same(run(last_rows(in, rows)), last_rows(out, rows)));
+    }
+  }
+
+  // The first step is of another capacity, and the later ones repeat a size, to replay a graph.
+  static void check_same_on(std::span<const DeviceOptions> devices, const Case& op,
+                            const Matrices& in) {
+    SCOPED_TRACE(op.name);
+    const auto usual = open_device({.threads = 1});
+    const auto roomier = usual->open({512, 512, 3, 1024, 48});
+    const Matrices expected = op.load(*roomier)(in);
+    for (const DeviceOptions& options : devices) {
+      const auto other = open_device(options);
+      const auto backend = other->open(kCapacity);
+      const Runner run = op.load(*backend);
+      for (const int rows : {in[0].rows(), 1, 8, 1, 7, 1}) {
+        ASSERT_TRUE(same(run(last_rows(in, rows)), last_rows(expected, rows)))
+            << options.threads << " threads, off: " << ::testing::PrintToString(options.routes_off);
+      }
+    }
+  }
+
+  static std::vector<DeviceOptions> equivalent_devices() {
+    if (!GetParam().cuda) return {{.threads = 2}, {.threads = 3}};
+    return {
+        {.routes_off = {"fixed-k-gemm"}}, {.routes_off = {"overlap"}}, {.routes_off = {"graphs"}}};
+  }
+
+  Chain chain_weights(DType type, int width, int hidden, int vocabulary) {
+    return {weights(type, vocabulary, width),
+            weights(type, 19, width),
+            weights(type, hidden, width),
+            weights(type, hidden, width),
+            weights(type, width, hidden),
+            norm(width),
+            norm(width)};
+  }
+
+ private:
+  Random random_{7};
+};
+
+TEST_P(ProjectionTest, ProjectsEveryType) {
+  for (const TypeTraits& type : kTypes) {
+    for (const auto [rows, columns] : sizes_for(type)) {
+      check(projection({weights(type.type, rows, columns)}), {values(columns)});
+    }
+  }
+}
+
+TEST_P(ProjectionTest, JoinsPartsOfMixedTypesAndAddsABias) {
+  const std::vector mixed{weights(DType::kQ5_K, 130, 256), weights(DType::kIQ4_XS, 64, 256),
+                          weights(DType::kF32, 6, 256),    weights(DType::kQ8_0, 48, 256),
+                          weights(DType::kQ6_K, 1, 256),   weights(DType::kBF16, 6, 256)};
+  check(projection(mixed), {values(256)});
+  check(projection(mixed, values(255, 1).values), {values(256)});
+  const std::vector alike{weights(DType::kIQ4_NL, 70, 576), weights(DType::kIQ4_NL, 6, 576),
+                          weights(DType::kIQ4_NL, 6, 576)};
+  check(projection(alike, values(82, 1).values), {values(576)});
+}
+
+TEST_P(ProjectionTest, GatesEveryType) {
+  for (const TypeTraits& type : kTypes) {
+    const auto [rows, columns] = sizes_for(type)[1];
+    check(gated(weights(type.type, rows, columns), weights(type.type, rows, columns)),
+          {values(columns)});
+  }
+  check(gated(weights(DType::kF16, 5, 7), weights(DType::kF16, 5, 7)), {values(7)});
+}
+
+TEST_P(ProjectionTest, GatesWithTwoTypes) {
+  for (size_t i = 0; i < std::size(kTypes); ++i) {
+    const DType up = kTypes[(i + 4) % std::size(kTypes)].type;
+    check(gated(weights(kTypes[i].type, 70, 256), weights(up, 70, 256)), {values(256)});
+  }
+}
+
+TEST_P(ProjectionTest, AddsToTheResidualAndNormsItInEveryType) {
+  for (const TypeTraits& type : kTypes) {
+    for (const auto [rows, columns] : sizes_for(type)) {
+      check(residual(weights(type.type, rows, columns), norm(rows)),
+            {values(columns), values(rows)});
+    }
+  }
+}
+
+TEST_P(ProjectionTest, ChainsNormedOperandsFromATiedTableToItsHead) {
+  for (const TypeTraits& type : kTypes) {
+    const int width = type.block_values == 256 ? 256 : type.block_values == 32 ? 160 : 131;
+    const int hidden = type.block_values == 256 ? 256 : type.block_values == 32 ? 96 : 45;
+    check(chain(chain_weights(type.type, width, hidden, 77)), {tokens(77)});
+  }
+}
+
+TEST_P(ProjectionTest, HeadPicksScatteredRows) {
+  const Matrix x = values(256);
+  for (const DType type : {DType::kQ6_K, DType::kBF16}) {
+    const Tensor table = weights(type, 203, 256);
+    const auto backend = device().open(kCapacity);
+    const auto head = backend->make_head(backend->make_token_table(table));
+    const auto operand = backend->make_operand(256);
+    const auto logits = backend->make_rows(kCapacity.outputs, 203);
+    const auto program =
+        backend->make_program([&](const Step& step) { head->run(step, *operand, *logits); });
+    operand->write(x.values);
+    program->run(step_of(kRows));  // a step may want no logits
+    for (const int count : kFewerRows) {
+      Step step = step_of(kRows);
+      Matrix picked{256};
+      for (int i = 0; i < count; ++i) {
+        const int row = (kRows - 1 + i * 77 + count - 1) % kRows;
+        step.outputs.push_back({.row = row, .position = row + 1, .token = 0});
+        picked.values.insert(picked.values.end(), x.row(row).begin(), x.row(row).end());
+      }
+      program->run(step);
+      ASSERT_TRUE(matches(read(*logits, count, 203),
+                          Reference(GetParam().cuda, 1).project({&table, 1}, picked)));
+    }
+  }
+}
+
+TEST_P(ProjectionTest, TakesOutliersAndZeroRows) {
+  constexpr int kFew = 34;
+  for (const TypeTraits& type : kTypes) {
+    const Tensor first = weights(type.type, 70, 768);
+    const Matrix x = with_outliers(values(768, kFew), 1e5F);
+    check(projection({first}), {x});
+    check(residual(first, norm(70)), {x, with_outliers(values(70, kFew), 0)});
+    check(residual(first, norm(70)), {values(768, kFew), with_outliers(values(70, kFew), 1e5F)});
+    // The products reach 10^5.
+    check(gated(first, weights(type.type, 70, 768)), {with_outliers(values(768, kFew), 3e3F)});
+  }
+}
+
+TEST_P(ProjectionTest, KeepsThePrecisionOfSmallAndLargeWeightRows) {
+  // The small factors make block scales subnormal, and FP16 weights too.
+  constexpr std::array kFactors{0x1p-10F, 0x1p12F, 0.0F, 0x1p-5F, 1.0F, 0x1p6F, -0x1p-7F};
+  for (const TypeTraits& type : kTypes) {
+    Tensor uneven = weights(type.type, 70, 768);
+    std::vector<std::byte> bytes(uneven.bytes.begin(), uneven.bytes.end());
+    for (int row = 0; row < 70; ++row) scale_row(uneven, bytes, row, kFactors[row % 7]);
+    uneven.bytes = bytes;
+    check(projection({uneven}), {values(768, 9)});
+  }
+}
+
+TEST_P(ProjectionTest, ReadsWeightsAtAnyAlignment) {
+  for (const TypeTraits& type : kTypes) {
+    Tensor shifted = weights(type.type, 9, 256);
+    std::vector<std::byte> bytes(1);
+    bytes.insert(bytes.end(), shifted.bytes.begin(), shifted.bytes.end());
+    shifted.bytes = std::span(bytes).subspan(1);
+    check(projection({shifted}), {values(256, 2)});
+  }
+}
+
+TEST_P(ProjectionTest, ThreadsCapacityAndLaunchRoutesChangeNoBit) {
+  for (const DType type : {DType::kBF16, DType::kQ4_K, DType::kIQ4_XS}) {
+    check_same_on(equivalent_devices(), chain(chain_weights(type, 256, 512, 203)),
+                  {tokens(203).last(33)});
+  }
+}
+
+TEST_P(ProjectionTest, LargeWidthsOfEveryType) {
+  for (const TypeTraits& type : kTypes) {
+    for (const auto& [op, in] : large_cases(type.type)) {
+      check(op, in, !GetParam().cuda ? 3 : type.type == DType::kIQ4_XS ? 61 : 127);
+    }
+  }
+}
+
+TEST_P(ProjectionTest, LargeWidthsGiveTheSameBitsOnEquivalentDevices) {
+  for (const DType type : {DType::kIQ4_XS, DType::kQ4_K}) {
+    for (const auto& [op, in] : large_cases(type)) check_same_on(equivalent_devices(), op, in);
+  }
+}
+
+LOCKSTEP_ON_EVERY_TARGET(ProjectionTest);
+
+}  // namespace
+}  // namespace lockstep::testing
