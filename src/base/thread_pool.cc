@@ -7,10 +7,7 @@
 namespace lockstep {
 namespace {
 
-int usable_cores() {
-  cpu_set_t allowed;
-  return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
-}
+constexpr uint32_t kOpen = 1U << 31;
 
 // Returns the counter's first value other than `old`. Yielding keeps a busy machine moving.
 uint32_t await_change(const std::atomic<uint32_t>& counter, uint32_t old) {
@@ -28,15 +25,19 @@ uint32_t await_change(const std::atomic<uint32_t>& counter, uint32_t old) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) {
-  if (threads == 0) threads = usable_cores();
-  for (int thread = 1; thread < threads; ++thread) {
+int ThreadPool::usable_cores() {
+  cpu_set_t allowed;
+  return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+}
+
+ThreadPool::ThreadPool(int threads) : shares_(threads > 0 ? threads : usable_cores()) {
+  for (int thread = 1; thread < std::ssize(shares_); ++thread) {
     workers_.emplace_back([this, thread] { work(thread); });
   }
 }
 
 ThreadPool::~ThreadPool() {
-  call_ = nullptr;
+  stopping_ = true;
   ++started_;
   started_.notify_all();
 }
@@ -46,32 +47,43 @@ void ThreadPool::run(int64_t count, const void* body, Call call) {
     for (int64_t index = 0; index < count; ++index) call(body, index, 0);
     return;
   }
-  count_ = count;
   body_ = body;
   call_ = call;
-  next_.store(0, std::memory_order_relaxed);
-  finished_.store(0, std::memory_order_relaxed);
+  for (int thread = 0; thread < size(); ++thread) {
+    shares_[thread].next.store(count * thread / size(), std::memory_order_relaxed);
+    shares_[thread].end = count * (thread + 1) / size();
+  }
+  members_.store(kOpen, std::memory_order_release);
   ++started_;
   started_.notify_all();
   drain(0);
-  for (uint32_t done = 0; done < workers_.size();) done = await_change(finished_, done);
+  for (uint32_t busy = members_ -= kOpen; busy > 0;) busy = await_change(members_, busy);
+}
+
+bool ThreadPool::join_loop() {
+  for (uint32_t members = members_.load(); (members & kOpen) != 0;) {
+    if (members_.compare_exchange_weak(members, members + 1)) return true;
+  }
+  return false;
 }
 
 void ThreadPool::drain(int thread) {
-  while (true) {
-    const int64_t index = next_.fetch_add(1, std::memory_order_relaxed);
-    if (index >= count_) return;
-    call_(body_, index, thread);
+  for (size_t i = 0; i < shares_.size(); ++i) {
+    Share& share = shares_[(thread + i) % shares_.size()];
+    while (share.next.load(std::memory_order_relaxed) < share.end) {
+      const int64_t index = share.next.fetch_add(1, std::memory_order_relaxed);
+      if (index < share.end) call_(body_, index, thread);
+    }
   }
 }
 
 void ThreadPool::work(int thread) {
   for (uint32_t seen = 0;;) {
     seen = await_change(started_, seen);
-    if (call_ == nullptr) return;
+    if (stopping_) return;
+    if (!join_loop()) continue;
     drain(thread);
-    ++finished_;
-    finished_.notify_one();
+    if (--members_ == 0) members_.notify_one();
   }
 }
 

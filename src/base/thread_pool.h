@@ -16,10 +16,13 @@ class ThreadPool {
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
 
+  static int usable_cores();
+
   int size() const { return static_cast<int>(workers_.size()) + 1; }
 
   // Calls body(index, thread) for each index below `count`, with thread below size(), and returns
-  // when all are done. One loop runs at a time, and the body must not throw.
+  // when all are done. One loop runs at a time, and the body must not throw. Each thread starts
+  // on its own run of consecutive indices, then helps with the others'.
   template <class Body>
   void for_each(int64_t count, const Body& body) {
     run(count, &body, [](const void* erased, int64_t index, int thread) {
@@ -30,16 +33,24 @@ class ThreadPool {
  private:
   using Call = void (*)(const void*, int64_t, int);
 
+  struct alignas(64) Share {
+    std::atomic<int64_t> next{0};
+    int64_t end = 0;
+  };
+
   void run(int64_t count, const void* body, Call call);
+  bool join_loop();
   void drain(int thread);
   void work(int thread);
 
-  int64_t count_ = 0;
+  std::vector<Share> shares_;
   const void* body_ = nullptr;
-  Call call_ = nullptr;  // null tells the workers to leave
-  alignas(64) std::atomic<int64_t> next_{0};
-  alignas(64) std::atomic<uint32_t> started_{0};   // loops
-  alignas(64) std::atomic<uint32_t> finished_{0};  // workers, in this loop
+  Call call_ = nullptr;
+  std::atomic<bool> stopping_{false};
+  alignas(64) std::atomic<uint32_t> started_{0};  // loops
+  // The workers in this loop, and a flag while more may join. A loop never waits for a worker that
+  // is asleep or has lost its core.
+  std::atomic<uint32_t> members_{0};
   std::vector<std::jthread> workers_;
 };
 

@@ -1,0 +1,53 @@
+#include <algorithm>
+
+#include "backends/cpu/ops.h"
+
+namespace lockstep::cpu {
+namespace {
+
+class HostAttention final : public HostOp<Attention> {
+ public:
+  HostAttention(Context& context, const AttentionSpec& spec)
+      : HostOp(context),
+        layer_{spec, map_zeros(context.capacity.pages * spec.shape.page_bytes())} {}
+
+  void run(const Step& step, const Rows& in, Operand& out) override {
+    pool().for_each(step.rows(), [&](int row, int) {
+      const Lane& lane = *(std::ranges::upper_bound(step.lanes, row, {}, &Lane::first_row) - 1);
+      kernels().cache_row(layer_, lane, row, host(in), host(out));
+    });
+
+    // Queries in one block share the reading of the cache, but every thread should have a block.
+    const AttentionShape& shape = layer_.spec.shape;
+    const int size = std::clamp(divide_up(step.rows() * shape.query_heads, pool().size()), 1,
+                                QueryBlock::kMaxCount);
+    int blocks = 0;
+    for (const Lane& lane : step.lanes) blocks += divide_up(queries(lane), size);
+    pool().for_each(blocks * shape.kv_heads, [&](int index, int) {
+      const QueryBlock block = find_block(step, size, index / blocks, index % blocks);
+      kernels().attend(layer_, block, host(in), host(out));
+    });
+  }
+
+ private:
+  // Of one KV head.
+  int queries(const Lane& lane) const {
+    return lane.rows * (layer_.spec.shape.query_heads / layer_.spec.shape.kv_heads);
+  }
+
+  QueryBlock find_block(const Step& step, int size, int kv_head, int index) const {
+    const Lane* lane = step.lanes.data();
+    for (; index * size >= queries(*lane); ++lane) index -= divide_up(queries(*lane), size);
+    return {lane, kv_head, index * size, std::min(size, queries(*lane) - index * size)};
+  }
+
+  AttentionLayer layer_;
+};
+
+}  // namespace
+
+std::unique_ptr<Attention> make_attention(Context& context, const AttentionSpec& spec) {
+  return std::make_unique<HostAttention>(context, spec);
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,44 @@
+#include "backends/cpu/ops.h"
+
+namespace lockstep::cpu {
+namespace {
+
+static_assert(sizeof(DeltaState) == GatedDeltaShape{1, 1}.slot_bytes());
+
+class HostGatedDelta final : public HostOp<GatedDelta> {
+ public:
+  HostGatedDelta(Context& context, const GatedDeltaSpec& spec)
+      : HostOp(context),
+        spec_(spec),
+        states_(make_buffer<DeltaState>(static_cast<size_t>(context.capacity.slots) *
+                                        spec.shape.value_heads)) {
+    constexpr int kTaps = GatedDeltaShape::kConvTaps;
+    const int channels = spec.shape.conv_channels();
+    for (int i = 0; i < channels * kTaps; ++i) {
+      spec_.conv[i % kTaps * channels + i / kTaps] = spec.conv[i];
+    }
+  }
+
+  void run(const Step& step, const Rows& in, Operand& out) override {
+    const int heads = spec_.shape.value_heads;
+    const int lanes = static_cast<int>(step.lanes.size());
+    pool().for_each(heads * lanes, [&](int index, int) {
+      const Lane& lane = step.lanes[index % lanes];
+      const int head = index / lanes;
+      kernels().gated_delta(spec_, lane, head, states_[lane.slot * heads + head], host(in),
+                            host(out));
+    });
+  }
+
+ private:
+  GatedDeltaSpec spec_;
+  std::shared_ptr<DeltaState[]> states_;
+};
+
+}  // namespace
+
+std::unique_ptr<GatedDelta> make_gated_delta(Context& context, const GatedDeltaSpec& spec) {
+  return std::make_unique<HostGatedDelta>(context, spec);
+}
+
+}  // namespace lockstep::cpu

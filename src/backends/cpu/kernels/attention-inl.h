@@ -1,0 +1,171 @@
+// Attention with a running softmax that advances a page at a time. Pages lie on an absolute grid,
+// and a key beyond a query's position adds an exact zero, so a query's sums have one order.
+#if defined(LOCKSTEP_CPU_ATTENTION_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef LOCKSTEP_CPU_ATTENTION_INL_H
+#undef LOCKSTEP_CPU_ATTENTION_INL_H
+#else
+#define LOCKSTEP_CPU_ATTENTION_INL_H
+#endif
+
+#include <algorithm>
+
+#include "backends/cpu/kernels/kv_page-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::cpu::HWY_NAMESPACE {
+
+// The norm and the rotation of a head at one position.
+class HeadTurner {
+ public:
+  HeadTurner(const AttentionSpec& spec, int position)
+      : size_(spec.shape.head_size), pairs_(static_cast<int>(spec.frequencies.size())) {
+    for (int i = 0; i < pairs_; ++i) {
+      const float angle = static_cast<float>(position) * spec.frequencies[i];
+      cosines_[i] = std::cos(angle);
+      sines_[i] = std::sin(angle);
+    }
+  }
+
+  void operator()(const float* in, const Norm& norm, float* out) const {
+    if (norm.gain.empty()) {
+      std::copy_n(in, size_, out);
+    } else {
+      apply_norm(in, size_, norm, out);
+    }
+    for (int i = 0; i < pairs_; ++i) {
+      const float a = out[i];
+      const float b = out[i + pairs_];
+      out[i] = a * cosines_[i] - b * sines_[i];
+      out[i + pairs_] = b * cosines_[i] + a * sines_[i];
+    }
+  }
+
+ private:
+  int size_;
+  int pairs_;
+  float cosines_[kMaxHeadSize / 2];
+  float sines_[kMaxHeadSize / 2];
+};
+
+inline void cache_row(const AttentionLayer& layer, const Lane& lane, int row, const HostRows& in,
+                      HostOperand& out) {
+  const AttentionShape& shape = layer.spec.shape;
+  const int size = shape.head_size;
+  const int position = lane.position + row - lane.first_row;
+  const HeadTurner turn(layer.spec, position);
+  for (int head = 0; head < shape.query_heads; ++head) {
+    float* query = out.floats().row(row) + head * size;
+    turn(in.row(row) + head * shape.query_stride(), layer.spec.query_norm, query);
+    scale(query, size, 1 / std::sqrt(static_cast<float>(size)));
+  }
+  const float* keys = in.row(row) + shape.query_heads * shape.query_stride();
+  for (int head = 0; head < shape.kv_heads; ++head) {
+    float key[kMaxHeadSize];
+    turn(keys + head * size, layer.spec.key_norm, key);
+    const float* value = keys + (shape.kv_heads + head) * size;
+    if (shape.format == KvFormat::kF16) {
+      page_at<F16Page>(layer, lane, position, head).put(position % kPageTokens, key, value);
+    } else {
+      page_at<Q8Page>(layer, lane, position, head).put(position % kPageTokens, key, value);
+    }
+  }
+}
+
+// What a query has gathered from the pages so far, relative to its largest score.
+struct alignas(64) RunningQuery {
+  // Turns the scores of the first `visible` keys into weights, and the others into zeros.
+  void weigh(int visible, int size) {
+    if (visible < kPageTokens)
+      std::fill(weights + std::max(visible, 0), weights + kPageTokens, -kInfinity);
+    Floats tops = splat(largest);
+    for (int i = 0; i < kPageTokens; i += kLanes) tops = hn::Max(tops, load(weights + i));
+    if (const float top = max_of(tops); top > largest) {
+      const float factor = std::exp(largest - top);
+      scale(sums, size, factor);
+      scale(totals, kLanes, factor);
+      largest = top;
+    }
+    Floats total = load(totals);
+    for (int i = 0; i < kPageTokens; i += kLanes) {
+      const Floats weight = exponential(hn::Sub(load(weights + i), splat(largest)));
+      store(weight, weights + i);
+      total = hn::Add(total, weight);
+    }
+    store(total, totals);
+  }
+
+  float weights[kPageTokens];
+  float query[kMaxHeadSize];
+  float sums[kMaxHeadSize];
+  float totals[kLanes];
+  float largest;
+  int row;
+  int head;
+  int position;
+};
+
+template <class Page>
+void read_pages(const AttentionLayer& layer, const QueryBlock& block,
+                std::span<RunningQuery> queries) {
+  constexpr size_t kPitch = sizeof(RunningQuery) / sizeof(float);
+  const int size = layer.spec.shape.head_size;
+  RunningQuery& first = queries.front();
+  const int end = queries.back().position + 1;
+  for (int start = 0; start < end; start += kPageTokens) {
+    const Page page = page_at<Page>(layer, *block.lane, start, block.kv_head);
+    const int tokens = std::min(kPageTokens, end - start);
+    for (RunningQuery& query : queries) std::ranges::fill(query.weights, 0.0F);
+    for (int token = 0; token < tokens; token += kStrip) {
+      page.add_scores({first.query, kPitch, first.weights + token, kPitch, size}, token,
+                      block.count);
+    }
+    for (RunningQuery& query : queries) query.weigh(query.position + 1 - start, size);
+    for (int i = 0; i < size; i += kStrip) {
+      page.add_values({first.weights, kPitch, first.sums + i, kPitch, tokens}, i, block.count);
+    }
+  }
+}
+
+inline void finish_query(const AttentionShape& shape, const RunningQuery& query, const HostRows& in,
+                         HostOperand& out) {
+  const int size = shape.head_size;
+  const float* gates = in.row(query.row) + query.head * shape.query_stride() + size;
+  float* values = out.floats().row(query.row) + query.head * size;
+  const Floats factor = splat(1 / sum_of(load(query.totals)));
+  for (int i = 0; i < size; i += kLanes) {
+    // Adding zero drops the sign of a zero, which a masked key can change.
+    const Floats mean = hn::MulAdd(load(query.sums + i), factor, hn::Zero(kF32));
+    store(shape.gated ? gated(mean, load(gates + i)) : mean, values + i);
+  }
+  quantize(out, query.row, query.head * size / kGroup, size / kGroup);
+}
+
+inline void attend(const AttentionLayer& layer, const QueryBlock& block, const HostRows& in,
+                   HostOperand& out) {
+  const AttentionShape& shape = layer.spec.shape;
+  const int heads = shape.query_heads / shape.kv_heads;
+  RunningQuery storage[QueryBlock::kMaxCount];
+  const std::span queries(storage, block.count);
+  for (int index = block.first; RunningQuery & query : queries) {
+    query.row = block.lane->first_row + index / heads;
+    query.position = block.lane->position + index / heads;
+    query.head = block.kv_head * heads + index % heads;
+    query.largest = -kInfinity;
+    std::copy_n(out.floats().row(query.row) + query.head * shape.head_size, shape.head_size,
+                query.query);
+    std::fill_n(query.sums, shape.head_size, 0.0F);
+    std::ranges::fill(query.totals, 0.0F);
+    ++index;
+  }
+  if (shape.format == KvFormat::kF16) {
+    read_pages<F16Page>(layer, block, queries);
+  } else {
+    read_pages<Q8Page>(layer, block, queries);
+  }
+  for (const RunningQuery& query : queries) finish_query(shape, query, in, out);
+}
+
+}  // namespace lockstep::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,145 @@
+// Products with weight matrices, and what follows them.
+#if defined(LOCKSTEP_CPU_PROJECTION_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef LOCKSTEP_CPU_PROJECTION_INL_H
+#undef LOCKSTEP_CPU_PROJECTION_INL_H
+#else
+#define LOCKSTEP_CPU_PROJECTION_INL_H
+#endif
+
+#include <algorithm>
+
+#include "backends/cpu/kernels/byte_dot-inl.h"
+#include "backends/cpu/kernels/float_product-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::cpu::HWY_NAMESPACE {
+
+// One group of kLanes rows of a tile, unpacked once for all the rows of a step.
+template <class Block>
+class UnpackedGroup {
+ public:
+  HWY_INLINE UnpackedGroup(const Tile<Block>& tile, int group, int row) {
+    LOCKSTEP_UNROLL
+    for (int quad = 0; quad < kQuads; ++quad) {
+      dots_[quad / kPartQuads].set(quad % kPartQuads, levels(codes(tile.groups[group], quad, row)));
+    }
+    LOCKSTEP_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      scales_[part] = load_f16(tile.d + row);
+      if constexpr (Layout::kScales > 1) {
+        scales_[part] = hn::Mul(scales_[part], load(tile.scales[group * kParts + part] + row));
+      }
+      if constexpr (Layout::kHasMins) {
+        offsets_[part] = hn::Mul(load_f16(tile.dmin + row), load(tile.mins[group] + row));
+      } else {
+        offsets_[part] = hn::Mul(scales_[part], splat(Layout::kZero));
+      }
+    }
+  }
+
+  HWY_INLINE Floats add_product(const QuantizedGroup& x, Floats sums) const {
+    Floats product = hn::Mul(scales_[0], hn::ConvertTo(kF32, dots_[0](x.codes)));
+    product = hn::NegMulAdd(offsets_[0], splat(kParts == 1 ? x.sum : x.half_sums[0]), product);
+    if constexpr (kParts == 2) {
+      product =
+          hn::MulAdd(scales_[1], hn::ConvertTo(kF32, dots_[1](x.codes + kGroup / 2)), product);
+      product = hn::NegMulAdd(offsets_[1], splat(x.half_sums[1]), product);
+    }
+    return hn::MulAdd(product, splat(x.scale), sums);
+  }
+
+ private:
+  using Layout = Tile<Block>;
+  static constexpr int kParts = kGroup / Block::kGroup;  // each with a scale of its own
+  static constexpr int kPartQuads = kQuads / kParts;
+
+  // Codes::get for kLanes rows.
+  template <int kBits>
+  static HWY_INLINE Words codes(const Codes<kBits>& group, int quad, int row) {
+    const Words word = hn::Load(kU32, group.words[group.low_word(quad)] + row);
+    const Words low = hn::And(hn::ShiftRightSame(word, group.low_shift(quad)),
+                              hn::Set(kU32, Codes<kBits>::kLowMask));
+    if constexpr (Codes<kBits>::kHighBits == 0) return low;
+    const Words high = hn::Load(kU32, group.words[group.high_word(quad)] + row);
+    const int shift = 4 - group.high_shift(quad);
+    const Words moved =
+        shift >= 0 ? hn::ShiftLeftSame(high, shift) : hn::ShiftRightSame(high, -shift);
+    return hn::Or(low, hn::And(moved, hn::Set(kU32, Codes<kBits>::kHighMask << 4)));
+  }
+
+  static HWY_INLINE Words levels(Words codes) {
+    if constexpr (!Layout::kLookup) return codes;
+    alignas(16) static constexpr auto kLevels = Layout::levels();
+    return hn::BitCast(
+        kU32, hn::TableLookupBytes(hn::LoadDup128(kU8, kLevels.data()), hn::BitCast(kU8, codes)));
+  }
+
+  ByteDot<Layout::kLevelBits, kPartQuads> dots_[kParts];
+  Floats scales_[kParts];
+  Floats offsets_[kParts];
+};
+
+// The weights stay in registers and the sums in the first cache, so that one loop serves any number
+// of rows.
+template <class Block>
+HWY_NOINLINE void add_strip(const Tile<Block>* tiles, const HostOperand& x, RowRange rows,
+                            StripSums& sums) {
+  constexpr int kGroups = Tile<Block>::kGroups;
+  constexpr size_t kShare = sizeof *tiles / kGroups / (kStrip / kLanes);
+  const char* reading = reinterpret_cast<const char*>(tiles);
+  for (int group = 0; group < x.groups(); ++group) {
+    const QuantizedGroup* inputs = &x.group(rows.first, group);
+    for (int column = 0; column < kStrip; column += kLanes, reading += kShare) {
+      prefetch_after<kShare>(reading);
+      const UnpackedGroup<Block> weights(tiles[group / kGroups], group % kGroups, column);
+      for (int row = 0; row < rows.count; ++row) {
+        float* sum = sums.rows[row] + column;
+        store(weights.add_product(inputs[row], load(sum)), sum);
+      }
+    }
+  }
+}
+
+template <Plain Block>
+void add_strip(const Tile<Block>* tiles, const HostOperand& x, RowRange rows, StripSums& sums) {
+  const HostRows& floats = x.floats();
+  add_product({floats.row(rows.first), floats.pitch(), sums.rows[0], kStrip, floats.width()},
+              PlainSource<Block>{tiles}, rows.count);
+}
+
+inline void multiply(const Matrix& weights, int strip, const HostOperand& x, RowRange rows,
+                     StripSums& sums) {
+  std::memset(sums.rows, 0, rows.count * sizeof sums.rows[0]);
+  visit_block(weights.type(), [&]<class Block>(const Block*) {
+    add_strip(weights.tiles<Block>(strip), x, rows, sums);
+  });
+}
+
+inline void add(const float* a, const float* b, int count, float* out) {
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(hn::Add(load(a + i), load(b + i)), out + i);
+  for (; i < count; ++i) out[i] = a[i] + b[i];
+}
+
+inline void gate(const StripSums& gate, const StripSums& up, int strip, RowRange rows,
+                 HostOperand& out) {
+  static_assert(kStrip == kGroup);
+  for (int row = 0; row < rows.count; ++row) {
+    float* values = out.floats().row(rows.first + row) + strip * kStrip;
+    for (int i = 0; i < kStrip; i += kLanes) {
+      const Floats g = load(gate.rows[row] + i);
+      store(hn::Mul(gated(g, g), load(up.rows[row] + i)), values + i);
+    }
+    quantize_group(values, out.group(rows.first + row, strip));
+  }
+}
+
+inline void normalize(const HostRows& in, int row, const Norm& norm, HostOperand& out) {
+  apply_norm(in.row(row), in.width(), norm, out.floats().row(row));
+  quantize(out, row, 0, out.groups());
+}
+
+}  // namespace lockstep::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,51 @@
+// What the ops of one Backend share, and how each is made.
+#pragma once
+
+#include <memory>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/memory.h"
+#include "base/thread_pool.h"
+#include "ops/backend.h"
+
+namespace lockstep::cpu {
+
+struct Context {
+  const Kernels& kernels;
+  Capacity capacity;
+  ThreadPool pool;
+  WeightArena arena;
+};
+
+template <class Interface>
+class HostOp : public Interface {
+ public:
+  explicit HostOp(Context& context) : kernels_(context.kernels), pool_(context.pool) {}
+
+  std::string_view route() const final { return kernels_.route; }
+
+ protected:
+  const Kernels& kernels() const { return kernels_; }
+  ThreadPool& pool() const { return pool_; }
+
+ private:
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+};
+
+std::unique_ptr<Projection> make_projection(Context& context, std::span<const Tensor> parts,
+                                            std::span<const float> bias);
+std::unique_ptr<GatedProjection> make_gated_projection(Context& context, const Tensor& gate,
+                                                       const Tensor& up);
+std::unique_ptr<ResidualProjection> make_residual_projection(Context& context,
+                                                             const Tensor& weights,
+                                                             const Norm& norm);
+std::shared_ptr<const TokenTable> make_token_table(Context& context, const Tensor& weights);
+std::unique_ptr<Embedding> make_embedding(Context& context, const TokenTable& table,
+                                          const Norm& norm);
+std::unique_ptr<Head> make_head(Context& context, const TokenTable& table);
+std::unique_ptr<Attention> make_attention(Context& context, const AttentionSpec& spec);
+std::unique_ptr<GatedDelta> make_gated_delta(Context& context, const GatedDeltaSpec& spec);
+std::unique_ptr<Sampler> make_sampler(Context& context, const SamplerShape& shape);
+
+}  // namespace lockstep::cpu
