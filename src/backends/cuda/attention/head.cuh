@@ -1,0 +1,87 @@
+// The norm and rotation of a head by one warp. Lane l has value l of each group of 32.
+//
+// The work comes in three stages, so that a kernel can do the first before it waits for the
+// projection, and have the loads of several heads in flight together.
+#pragma once
+
+#include "backends/cuda/attention/page.cuh"
+
+namespace lockstep::cuda::attention {
+
+template <int kGroups>
+class HeadTransformer {
+ public:
+  struct Input {
+    float own[kGroups];
+    float partners[kGroups];
+  };
+
+  // Reads only constants.
+  __device__ HeadTransformer(const Transform& transform, int position) : transform_(transform) {
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) weights_[i] = transform.weights(index(i), position);
+  }
+
+  __device__ Input load(const float* x) const {
+    Input input;
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) {
+      input.own[i] = x[index(i)];
+      input.partners[i] = transform_.turns(index(i)) ? x[transform_.partner(index(i))] : 0;
+    }
+    return input;
+  }
+
+  __device__ void apply(const Input& input, float (&head)[kGroups]) const {
+    float squares = 0;
+#pragma unroll
+    for (const float value : input.own) squares = __fmaf_rn(value, value, squares);
+#pragma unroll
+    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+      squares += __shfl_xor_sync(kWholeWarp, squares, distance);
+    }
+    const float factor = transform_.norm_factor(squares, kGroups * kKvGroup);
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) {
+      head[i] = transformed(input.own[i], input.partners[i], weights_[i], factor);
+    }
+  }
+
+  __device__ static int index(int group) { return group * kKvGroup + lane_index(); }
+
+ private:
+  Transform transform_;
+  float2 weights_[kGroups];
+};
+
+// Puts a row's key or value for one KV head into the cache.
+template <class Page>
+class CacheWriter {
+ public:
+  using Transformer = HeadTransformer<Page::kGroups>;
+
+  __device__ CacheWriter(const LayerView& layer, int row, int position, int first_page, int kv_head,
+                         bool values)
+      : transformer_(values ? Transform{} : layer.key_transform, position),
+        source_(values ? layer.value(row, kv_head) : layer.key(row, kv_head)),
+        page_(layer.page(first_page + position / kPageTokens, kv_head)),
+        token_(position % kPageTokens),
+        values_(values) {}
+
+  __device__ typename Transformer::Input load() const { return transformer_.load(source_); }
+
+  __device__ void store(const typename Transformer::Input& input) const {
+    float head[Page::kGroups];
+    transformer_.apply(input, head);
+    Page::store(page_, token_, values_, head);
+  }
+
+ private:
+  Transformer transformer_;
+  const float* source_;
+  std::byte* page_;
+  int token_;
+  bool values_;
+};
+
+}  // namespace lockstep::cuda::attention

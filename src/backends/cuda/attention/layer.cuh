@@ -1,0 +1,125 @@
+// What both routes share: a layer's memory, and the arithmetic on one value of a head.
+//
+// Products and sums are spelled with intrinsics where several kernels must agree to the bit, since
+// the compiler may fuse plain ones differently in each.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <numbers>
+
+#include "backends/cuda/activations.cuh"
+#include "backends/cuda/context.h"
+#include "ops/attention.h"
+
+namespace lockstep::cuda::attention {
+
+inline constexpr int kMaxHeadSize = 256;
+
+// The norm and rotation of a head. The default leaves it as it is.
+struct Transform {
+  const float* gain = nullptr;
+  float epsilon = 0;
+  const float* frequencies = nullptr;
+  int pairs = 0;
+
+  __device__ bool turns(int index) const { return index < 2 * pairs; }
+  __device__ int partner(int index) const { return index < pairs ? index + pairs : index - pairs; }
+
+  // Value `index` becomes norm_factor() x (x[index] x weights.x + x[partner] x weights.y).
+  __device__ float2 weights(int index, int position) const {
+    const float own = gain != nullptr ? gain[index] : 1;
+    if (!turns(index)) return {own, 0};
+    const float other = gain != nullptr ? gain[partner(index)] : 1;
+    const float angle = __fmul_rn(float(position), frequencies[min(index, partner(index))]);
+    // Whole turns come off in FP64. sincosf would need local memory for angles this large.
+    const double turns = __dmul_rn(angle, std::numbers::inv_pi / 2);
+    float sine, cosine;
+    sincospif(2 * float(__dsub_rn(turns, rint(turns))), &sine, &cosine);
+    return {own * cosine, other * (index < pairs ? -sine : sine)};
+  }
+
+  __device__ float norm_factor(float squares, int size) const {
+    return gain != nullptr ? rsqrtf(__fmaf_rn(squares, 1.0F / size, epsilon)) : 1;
+  }
+};
+
+__device__ inline float transformed(float own, float partner, float2 weights, float norm_factor) {
+  return __fmul_rn(__fmaf_rn(own, weights.x, __fmul_rn(partner, weights.y)), norm_factor);
+}
+
+__device__ inline half clamped_half(float value) {
+  return __float2half(fminf(fmaxf(value, -65504.0F), 65504.0F));
+}
+
+__device__ inline half q8_scale(float largest) { return __float2half(largest / 127); }
+
+__device__ inline int q8_code(float value, half scale) {
+  const float step = __half2float(scale);
+  return step == 0 ? 0 : __float2int_rn(fminf(fmaxf(value / step, -127.0F), 127.0F));
+}
+
+__device__ inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+struct LayerView {
+  AttentionShape shape;
+  Transform query_transform;
+  Transform key_transform;
+  DeviceStep step;
+  RowsView in;
+  std::byte* cache;
+  int head_bytes;  // one KV head's share of a page, whose layout is the route's own
+
+  __device__ const float* query(int row, int head) const {
+    return in.row(row) + head * shape.query_stride();
+  }
+  __device__ const float* gate(int row, int head) const {
+    return query(row, head) + shape.head_size;
+  }
+  __device__ const float* key(int row, int kv_head) const {
+    return query(row, shape.query_heads) + kv_head * shape.head_size;
+  }
+  __device__ const float* value(int row, int kv_head) const {
+    return key(row, shape.kv_heads + kv_head);
+  }
+  // `entry` counts in DeviceStep::pages.
+  __device__ std::byte* page(int entry, int kv_head) const {
+    return cache + (size_t(step.pages[entry]) * shape.kv_heads + kv_head) * head_bytes;
+  }
+};
+
+class Layer {
+ public:
+  Layer(const AttentionSpec& spec, const Capacity& capacity)
+      : shape_(spec.shape),
+        query_epsilon_(spec.query_norm.epsilon),
+        key_epsilon_(spec.key_norm.epsilon),
+        query_gain_(spec.query_norm.gain),
+        key_gain_(spec.key_norm.gain),
+        frequencies_(spec.frequencies),
+        cache_(shape_.page_bytes() * capacity.pages) {}
+
+  const AttentionShape& shape() const { return shape_; }
+
+  LayerView view(const Context& context, const Rows& in) const {
+    const int pairs = int(frequencies_.size());
+    return {shape_,
+            {query_gain_.data(), query_epsilon_, frequencies_.data(), pairs},
+            {key_gain_.data(), key_epsilon_, frequencies_.data(), pairs},
+            context.step(),
+            cuda::view(in),
+            cache_.data(),
+            int(shape_.page_bytes() / shape_.kv_heads)};
+  }
+
+ private:
+  AttentionShape shape_;
+  float query_epsilon_;
+  float key_epsilon_;
+  DeviceArray<float> query_gain_;
+  DeviceArray<float> key_gain_;
+  DeviceArray<float> frequencies_;
+  DeviceArray<std::byte> cache_;
+};
+
+}  // namespace lockstep::cuda::attention

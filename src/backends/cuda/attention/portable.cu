@@ -1,0 +1,164 @@
+// Attention for any shape on any card: a block walks all the keys of one head of one row.
+#include "backends/cuda/attention/attention.h"
+#include "backends/cuda/attention/layer.cuh"
+#include "backends/cuda/overlap.cuh"
+
+namespace lockstep::cuda {
+namespace attention {
+namespace {
+
+// A thread has one value of a head, or one key of a run of this many.
+constexpr int kThreads = kMaxHeadSize;
+
+// The keys or the values of one KV head in one page: the numbers or codes, then the scales.
+// Keys lie token by token within an index and values the other way, as neighbouring threads read.
+class Plane {
+ public:
+  __device__ Plane(const LayerView& layer, const DeviceRow& row, int position, int kv_head,
+                   bool values)
+      : data_(layer.page(row.first_page + position / kPageTokens, kv_head) +
+              (values ? layer.head_bytes / 2 : 0)),
+        token_(position % kPageTokens),
+        size_(layer.shape.head_size),
+        values_(values),
+        q8_(layer.shape.format == KvFormat::kQ8) {}
+
+  __device__ float read(int index) const {
+    return q8_ ? code(index) * __half2float(scale(index)) : __half2float(number(index));
+  }
+
+  __device__ void write(const float* head, int index) const {
+    if (!q8_) {
+      number(index) = clamped_half(head[index]);
+      return;
+    }
+    const int first = index / kKvGroup * kKvGroup;
+    float largest = 0;
+    for (int i = first; i < first + kKvGroup; ++i) largest = fmaxf(largest, fabsf(head[i]));
+    code(index) = int8_t(q8_code(head[index], q8_scale(largest)));
+    if (index == first) scale(index) = q8_scale(largest);
+  }
+
+ private:
+  __device__ int place(int index) const {
+    return values_ ? token_ * size_ + index : index * kPageTokens + token_;
+  }
+  __device__ half& number(int index) const { return reinterpret_cast<half*>(data_)[place(index)]; }
+  __device__ int8_t& code(int index) const {
+    return reinterpret_cast<int8_t*>(data_)[place(index)];
+  }
+  __device__ half& scale(int index) const {
+    auto* scales = reinterpret_cast<half*>(data_ + kPageTokens * size_);
+    return scales[index / kKvGroup * kPageTokens + token_];
+  }
+
+  std::byte* data_;
+  int token_;
+  int size_;
+  bool values_;
+  bool q8_;
+};
+
+// The whole block calls this. It leaves the transformed head in shared memory.
+__device__ void prepare_head(const Transform& transform, const float* x, int size, int position,
+                             float* head) {
+  const int index = threadIdx.x;
+  if (index < size) {
+    float squares = 0;
+    for (int i = 0; i < size; ++i) squares += x[i] * x[i];
+    const float partner = transform.turns(index) ? x[transform.partner(index)] : 0;
+    head[index] = transformed(x[index], partner, transform.weights(index, position),
+                              transform.norm_factor(squares, size));
+  }
+  __syncthreads();
+}
+
+// Blocks: rows, KV heads, then key or value. Threads: a head's size.
+__global__ void store_portably(LayerView layer) {
+  __shared__ float head[kMaxHeadSize];
+  allow_next_kernel();
+  await_previous_kernel();
+  const int index = blockIdx.x;
+  const int kv_head = blockIdx.y;
+  const bool values = blockIdx.z == 1;
+  if (index >= layer.step.counts->rows) return;
+  const DeviceRow row = layer.step.rows[index];
+  prepare_head(values ? Transform{} : layer.key_transform,
+               values ? layer.value(index, kv_head) : layer.key(index, kv_head),
+               layer.shape.head_size, row.position, head);
+  Plane(layer, row, row.position, kv_head, values).write(head, threadIdx.x);
+}
+
+// Blocks: rows, query heads.
+__global__ void __launch_bounds__(kThreads) attend_portably(LayerView layer, OperandView out) {
+  __shared__ float query[kMaxHeadSize];
+  __shared__ float scores[kThreads];
+  __shared__ float weights[kThreads];
+  allow_next_kernel();
+  await_previous_kernel();
+  const int index = blockIdx.x;
+  if (index >= layer.step.counts->rows) return;
+  const DeviceRow row = layer.step.rows[index];
+  const int thread = threadIdx.x;
+  const int head = blockIdx.y;
+  const int kv_head = head / (layer.shape.query_heads / layer.shape.kv_heads);
+  const int size = layer.shape.head_size;
+  prepare_head(layer.query_transform, layer.query(index, head), size, row.position, query);
+
+  float top = -INFINITY;
+  float total = 0;
+  float sum = 0;
+  for (int first = 0; first <= row.position; first += kThreads) {
+    const int count = min(kThreads, row.position + 1 - first);
+    if (thread < count) {
+      const Plane key(layer, row, first + thread, kv_head, false);
+      float dot = 0;
+      for (int i = 0; i < size; ++i) dot += query[i] * key.read(i);
+      scores[thread] = dot / sqrtf(float(size));
+    }
+    __syncthreads();
+    const float earlier_top = top;
+    for (int i = 0; i < count; ++i) top = fmaxf(top, scores[i]);
+    if (thread < count) weights[thread] = expf(scores[thread] - top);
+    __syncthreads();
+    total *= expf(earlier_top - top);
+    sum *= expf(earlier_top - top);
+    for (int i = 0; i < count && thread < size; ++i) {
+      total += weights[i];
+      sum += weights[i] * Plane(layer, row, first + i, kv_head, true).read(thread);
+    }
+  }
+  if (thread >= size) return;
+  const float gate = layer.shape.gated ? sigmoid(layer.gate(index, head)[thread]) : 1;
+  out.store(index, head * size + thread, sum / total * gate);
+}
+
+class PortableAttention final : public Attention {
+ public:
+  PortableAttention(Context& context, const AttentionSpec& spec)
+      : context_(context), layer_(spec, context.capacity()) {}
+
+  std::string_view route() const override { return kPortableRoute; }
+
+  void run(const Step& /*step*/, const Rows& in, Operand& out) override {
+    const AttentionShape& shape = layer_.shape();
+    const LayerView layer = layer_.view(context_, in);
+    const int rows = context_.bounds().rows;
+    context_.launch(store_portably, {dim3(rows, shape.kv_heads, 2), dim3(shape.head_size)}, layer);
+    context_.launch(attend_portably, {dim3(rows, shape.query_heads), dim3(kThreads)}, layer,
+                    view_to_fill(out));
+  }
+
+ private:
+  Context& context_;
+  Layer layer_;
+};
+
+}  // namespace
+}  // namespace attention
+
+std::unique_ptr<Attention> make_portable_attention(Context& context, const AttentionSpec& spec) {
+  return std::make_unique<attention::PortableAttention>(context, spec);
+}
+
+}  // namespace lockstep::cuda
