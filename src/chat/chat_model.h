@@ -6,7 +6,7 @@
 
 #include "chat/reply.h"
 #include "chat/request.h"
-#include "engine/engine.h"
+#include "engine/request.h"
 #include "formats/checkpoint.h"
 #include "text/tokenizer.h"
 
@@ -43,8 +43,8 @@ class ChatModel {
 
  private:
   Tokenizer tokenizer_;
-  std::vector<Token> stop_tokens_;
   std::unique_ptr<const PromptTemplate> template_;
+  std::vector<Token> stop_tokens_;
   Sampling thinking_;
   Sampling direct_;
 };

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "chat/request.h"
+#include "formats/checkpoint.h"
+#include "text/jinja/template.h"
+#include "text/tokenizer.h"
+
+namespace lockstep {
+
+struct Prompt {
+  std::string text;
+  std::vector<Token> tokens;
+};
+
+// A model's chat template, and the special tokens that it knows by name.
+class PromptTemplate {
+ public:
+  // The tokenizer must outlive this.
+  PromptTemplate(const Checkpoint& checkpoint, const Tokenizer& tokenizer);
+
+  bool usable() const { return template_.has_value(); }
+  // The spelling of a token such as "eos_token". Empty if the model has none.
+  std::string named_token(const std::string& name) const;
+
+  // Ends with the opening of the assistant's turn. A control spelling is a token only if the
+  // template wrote both its first byte and its last.
+  Prompt render(const Conversation& conversation) const;
+
+ private:
+  const Tokenizer& tokenizer_;
+  std::map<std::string, std::string> named_tokens_;
+  std::optional<jinja::Template> template_;
+  std::string why_unusable_;
+};
+
+}  // namespace lockstep

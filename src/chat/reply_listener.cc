@@ -1,0 +1,66 @@
+#include "chat/reply_listener.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace lockstep {
+namespace {
+
+FinishReason reason_for(Finish reason) {
+  switch (reason) {
+    case Finish::kStopToken:
+      return FinishReason::kStopToken;
+    case Finish::kLength:
+      return FinishReason::kLength;
+    case Finish::kContext:
+      return FinishReason::kContext;
+    case Finish::kCancelled:
+      break;
+  }
+  return FinishReason::kCancelled;
+}
+
+}  // namespace
+
+ReplyListener::ReplyListener(const Tokenizer& tokenizer, const PreparedRequest& prepared,
+                             ReplyEvents events)
+    : tokenizer_(tokenizer),
+      stop_tokens_(prepared.request.stop_tokens),
+      events_(std::move(events)),
+      parser_(prepared.reasoning, prepared.stop_strings),
+      end_{.seed = prepared.request.sampling.seed} {}
+
+void ReplyListener::on_prompt_progress(int tokens_read) {
+  if (events_.on_prompt_progress) events_.on_prompt_progress(tokens_read);
+}
+
+void ReplyListener::on_prompt_token(const Draw& scored) {
+  if (events_.on_prompt_token) events_.on_prompt_token(scored, tokenizer_.bytes(scored.token));
+}
+
+bool ReplyListener::on_token(const Draw& draw) {
+  ++end_.tokens;
+  const std::string_view bytes = tokenizer_.bytes(draw.token);
+  if (events_.on_token) events_.on_token(draw, bytes);
+  if (std::ranges::find(stop_tokens_, draw.token) != stop_tokens_.end()) return true;
+
+  const bool was_answering = parser_.answering();
+  send(parser_.push(bytes));
+  if (parser_.reasoned() && !was_answering) end_.reasoning_tokens = end_.tokens;
+  return !parser_.stop_string();
+}
+
+void ReplyListener::on_finish(Finish reason, int rounds) {
+  send(parser_.finish());
+  end_.reason = parser_.stop_string() ? FinishReason::kStopString : reason_for(reason);
+  end_.stop_string = parser_.stop_string().value_or("");
+  end_.rounds = rounds;
+  if (events_.on_end) events_.on_end(end_);
+}
+
+void ReplyListener::send(const ReplyText& text) const {
+  if (events_.on_reasoning && !text.reasoning.empty()) events_.on_reasoning(text.reasoning);
+  if (events_.on_answer && !text.answer.empty()) events_.on_answer(text.answer);
+}
+
+}  // namespace lockstep

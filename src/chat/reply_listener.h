@@ -1,0 +1,34 @@
+#pragma once
+
+#include <vector>
+
+#include "chat/chat_model.h"
+#include "chat/reply.h"
+#include "chat/reply_parser.h"
+#include "engine/request.h"
+#include "text/tokenizer.h"
+
+namespace lockstep {
+
+// Turns the engine's calls into a reply's events, and ends the request at a stop string.
+class ReplyListener final : public Listener {
+ public:
+  // The tokenizer must outlive this.
+  ReplyListener(const Tokenizer& tokenizer, const PreparedRequest& prepared, ReplyEvents events);
+
+  void on_prompt_progress(int tokens_read) override;
+  void on_prompt_token(const Draw& scored) override;
+  bool on_token(const Draw& draw) override;
+  void on_finish(Finish reason, int rounds) override;
+
+ private:
+  void send(const ReplyText& text) const;
+
+  const Tokenizer& tokenizer_;
+  std::vector<Token> stop_tokens_;
+  ReplyEvents events_;
+  ReplyParser parser_;
+  ReplyEnd end_;
+};
+
+}  // namespace lockstep
