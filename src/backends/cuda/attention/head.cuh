@@ -18,8 +18,13 @@ class HeadTransformer {
 
   // Reads only constants.
   __device__ HeadTransformer(const Transform& transform, int position) : transform_(transform) {
+    Transform::Constants constants[kGroups];
 #pragma unroll
-    for (int i = 0; i < kGroups; ++i) weights_[i] = transform.weights(index(i), position);
+    for (int i = 0; i < kGroups; ++i) constants[i] = transform.constants(index(i));
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) {
+      weights_[i] = transform.weights(index(i), constants[i], position);
+    }
   }
 
   __device__ Input load(const float* x) const {

@@ -26,17 +26,25 @@ struct Transform {
   __device__ bool turns(int index) const { return index < 2 * pairs; }
   __device__ int partner(int index) const { return index < pairs ? index + pairs : index - pairs; }
 
+  struct Constants {
+    float gain, partner_gain, frequency;
+  };
+
+  __device__ Constants constants(int index) const {
+    return {gain != nullptr ? gain[index] : 1,
+            gain != nullptr && turns(index) ? gain[partner(index)] : 1,
+            turns(index) ? frequencies[min(index, partner(index))] : 0};
+  }
+
   // Value `index` becomes norm_factor() x (x[index] x weights.x + x[partner] x weights.y).
-  __device__ float2 weights(int index, int position) const {
-    const float own = gain != nullptr ? gain[index] : 1;
-    if (!turns(index)) return {own, 0};
-    const float other = gain != nullptr ? gain[partner(index)] : 1;
-    const float angle = __fmul_rn(float(position), frequencies[min(index, partner(index))]);
+  __device__ float2 weights(int index, const Constants& constants, int position) const {
+    if (!turns(index)) return {constants.gain, 0};
+    const float angle = __fmul_rn(float(position), constants.frequency);
     // Whole turns come off in FP64. sincosf would need local memory for angles this large.
     const double turns = __dmul_rn(angle, std::numbers::inv_pi / 2);
     float sine, cosine;
     sincospif(2 * float(__dsub_rn(turns, rint(turns))), &sine, &cosine);
-    return {own * cosine, other * (index < pairs ? -sine : sine)};
+    return {constants.gain * cosine, constants.partner_gain * (index < pairs ? -sine : sine)};
   }
 
   __device__ float norm_factor(float squares, int size) const {
@@ -52,14 +60,23 @@ __device__ inline half clamped_half(float value) {
   return __float2half(fminf(fmaxf(value, -65504.0F), 65504.0F));
 }
 
-__device__ inline half q8_scale(float largest) { return __float2half(largest / 127); }
+// A division with one step of refinement. It is exact where the quotient is a float, and has none
+// of the branches for extreme exponents that would keep several from running side by side.
+__device__ inline float quotient(float a, float b) {
+  const float inverse = __fdividef(1, b);
+  const float estimate = __fmul_rn(a, inverse);
+  return __fmaf_rn(__fmaf_rn(-estimate, b, a), inverse, estimate);
+}
+
+__device__ inline half q8_scale(float largest) { return __float2half(quotient(largest, 127)); }
 
 __device__ inline int q8_code(float value, half scale) {
   const float step = __half2float(scale);
-  return step == 0 ? 0 : __float2int_rn(fminf(fmaxf(value / step, -127.0F), 127.0F));
+  const int code = __float2int_rn(fminf(fmaxf(quotient(value, step), -127.0F), 127.0F));
+  return step == 0 ? 0 : code;
 }
 
-__device__ inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
 struct LayerView {
   AttentionShape shape;

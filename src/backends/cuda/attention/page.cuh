@@ -87,19 +87,25 @@ struct Page {
     const int lane = lane_index();
     const int row = values ? lane % 16 / 2 + lane % 2 * 8 : token % 16;
     const int column = values ? token % 32 : lane;
+    half scales[kGroups] = {};
+    if constexpr (kQ8) {
+      half own{};  // lane l stores the scale of group l
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        scales[group] = q8_scale(largest_in_warp(fabsf(head[group])));
+        if (lane == group) own = scales[group];
+      }
+      const int key_place = ((token / 16 * 8 + token % 8) * kGroups + lane) * 2 + token / 8 % 2;
+      const int offset =
+          values ? kValueScales + (lane * kPageTokens + token) * 2 : kKeyScales + key_place * 2;
+      if (lane < kGroups) *reinterpret_cast<half*>(page + offset) = own;
+    }
+    const int first_strip =
+        values ? kWarps * kGroups + lane / 16 * 2 + token / 32 : token / 16 * kGroups;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      half scale{};
-      if constexpr (kQ8) {
-        scale = q8_scale(largest_in_warp(fabsf(head[group])));
-        const int key_place = ((token / 16 * 8 + token % 8) * kGroups + group) * 2 + token / 8 % 2;
-        const int offset =
-            values ? kValueScales + (group * kPageTokens + token) * 2 : kKeyScales + key_place * 2;
-        if (lane == 0) *reinterpret_cast<half*>(page + offset) = scale;
-      }
-      const int strip = values ? kWarps * kGroups + (2 * group + lane / 16) * 2 + token / 32
-                               : token / 16 * kGroups + group;
-      Strip::store(page + strip * Strip::kBytes, row, column, head[group], scale);
+      const int strip = first_strip + group * (values ? 4 : 1);
+      Strip::store(page + strip * Strip::kBytes, row, column, head[group], scales[group]);
     }
   }
 

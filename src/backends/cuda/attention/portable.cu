@@ -67,8 +67,8 @@ __device__ void prepare_head(const Transform& transform, const float* x, int siz
     float squares = 0;
     for (int i = 0; i < size; ++i) squares += x[i] * x[i];
     const float partner = transform.turns(index) ? x[transform.partner(index)] : 0;
-    head[index] = transformed(x[index], partner, transform.weights(index, position),
-                              transform.norm_factor(squares, size));
+    const float2 weights = transform.weights(index, transform.constants(index), position);
+    head[index] = transformed(x[index], partner, weights, transform.norm_factor(squares, size));
   }
   __syncthreads();
 }

@@ -39,10 +39,11 @@ __global__ void __launch_bounds__(2 * kWarpSize) store_rows(LayerView layer) {
 #endif
 }
 
-// Blocks: KV heads, then the shares of the tiles.
+// Blocks: KV heads, then the shares of the tiles. In decoding, two fit beside a block of the GEMM.
 template <class Page, int kRows>
-__global__ void __launch_bounds__(kWalkerThreads, kRows == 1 && Page::kQ8 ? 4 : 2)
-    walk_segments(LayerView layer, Partials partials) {
+__global__ void __maxnreg__(kRows > 1   ? 255
+                            : Page::kQ8 ? 112
+                                        : 168) walk_segments(LayerView layer, Partials partials) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ uint4 shared[];
   allow_next_kernel();
@@ -55,7 +56,7 @@ __global__ void __launch_bounds__(kWalkerThreads, kRows == 1 && Page::kQ8 ? 4 : 
 }
 
 // Blocks: rows, query heads. A thread has two neighbouring values.
-__global__ void __launch_bounds__(kMaxHeadSize / 2)
+__global__ void __launch_bounds__(kMaxHeadSize / 2, 8)
     merge_segments(LayerView layer, Partials partials, OperandView out) {
   constexpr int kBatch = 16;  // segments whose loads are in flight together
   allow_next_kernel();
@@ -83,6 +84,7 @@ __global__ void __launch_bounds__(kMaxHeadSize / 2)
     for (int i = 0; i < kBatch; ++i, source += stride) {
       if (first + i < slots) parts[i] = *reinterpret_cast<const float2*>(source);
     }
+    __syncwarp();  // keeps the compiler from moving each load down to its use
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const float2 weights = softmax.fold(
@@ -92,7 +94,8 @@ __global__ void __launch_bounds__(kMaxHeadSize / 2)
   }
   // Adding zero gives every zero one sign, whatever empty folds and masked keys did to it.
   const auto finish = [&](float value, float gate_input) {
-    return __fadd_rn(value, 0) / softmax.total * (layer.shape.gated ? sigmoid(gate_input) : 1);
+    return __fadd_rn(__fdividef(value, softmax.total), 0) *
+           (layer.shape.gated ? sigmoid(gate_input) : 1);
   };
   out.store(row, head * size + index, finish(sum.x, gate.x), finish(sum.y, gate.y));
 }

@@ -46,33 +46,34 @@ class Walker {
         kv_head_(kv_head),
         heads_(layer.shape.query_heads / layer.shape.kv_heads) {}
 
-  // Registers are loaded a page ahead of their use, and L2 two pages ahead.
+  // L2 is filled two pages ahead. Keys and values take turns in the registers.
   __device__ void run() {
     Cursor now = Cursor::at(work_.share, work_);
     Cursor next = now.next(work_);
-    const std::byte* first_page = page_at(now);
+    const std::byte* page = page_at(now);
     const std::byte* next_page = page_at(next);
-    prefetch(first_page);
+    prefetch(page);
     prefetch(next_page);
     prepare();
     __syncthreads();
 
     Keys<Page> keys;
-    Values<Page> values;
-    keys.load(first_page);
-    values.load(first_page);
+    keys.load(page);
     while (now.valid()) {
       const Cursor later = next.next(work_);
       const std::byte* later_page = page_at(later);
       score(keys);
-      if (next.valid()) keys.load(next_page);
+      Values<Page> values;
+      values.load(page);
       __syncthreads();
       if (warp_index() < kRows) weigh(now);
       prefetch(later_page);
       __syncthreads();
       if (now.page == work_.last_page()) values.keep_first(work_.last_position() % kPageTokens + 1);
       accumulate(values);
-      if (next.valid()) values.load(next_page);
+      // After the last page this load is idle, but without a branch it can start among the MMAs.
+      if (next.valid()) page = next_page;
+      keys.load(page);
       if (now.ends_segment()) end_segment(now);
       now = next;
       next = later;
