@@ -1,0 +1,215 @@
+#include <algorithm>
+#include <cmath>
+
+#include "base/units.h"
+#include "cli/loading.h"
+#include "cli/reports.h"
+#include "cli/terminal.h"
+#include "cli/verbs.h"
+#include "cli/workload.h"
+
+namespace lockstep::cli {
+namespace {
+
+using Kind = BenchCase::Kind;
+
+constexpr double kWarmUpSeconds = 1;
+
+std::vector<BenchCase> list_cases(const Settings::Bench& chosen) {
+  std::vector<BenchCase> cases;
+  for (const Kind kind : {Kind::kPrefill, Kind::kDecode}) {
+    for (const int length : kind == Kind::kPrefill ? chosen.prefill : chosen.decode) {
+      for (const int depth : chosen.depth) {
+        for (const int lanes : chosen.lanes) {
+          if (length > 0) cases.push_back({kind, length, depth, lanes});
+        }
+      }
+    }
+  }
+  if (cases.empty()) fail_usage("there is nothing to measure: give --prefill or --decode a length");
+  return cases;
+}
+
+// The lengths of a case's sequences.
+struct Schedule {
+  Schedule(const BenchCase& what, int repeat, int step_rows) {
+    if (what.kind == Kind::kPrefill) {
+      prompt_tokens = what.depth + what.length;
+      return;
+    }
+    prompt_tokens = std::max(what.depth, 1);
+    // Reading a deep prompt for each run would take far longer than the runs.
+    if (int64_t{repeat - 1} * what.length <= what.depth / 10) runs = repeat;
+    // The first lanes decode while the last still read, and take rows of the step from them.
+    const int chunk = std::max(kPageTokens, step_rows - round_up(what.lanes, kPageTokens));
+    const int head_start = (what.lanes - 1) * divide_up(prompt_tokens, chunk);
+    max_tokens += head_start + runs * what.length;
+  }
+
+  int context() const { return prompt_tokens + max_tokens; }
+
+  int prompt_tokens = 0;
+  int max_tokens = 1;
+  int runs = 1;  // that follow one another in the same sequences
+};
+
+// The bytes that a step cannot avoid moving.
+class Traffic {
+ public:
+  Traffic(const Checkpoint& checkpoint, const Device& device, KvFormat kv)
+      : footprint_(Model::footprint(checkpoint, device, kv)) {
+    const ModelConfig config = read_config(checkpoint);
+    const std::string draft_layer = fmt::format("blk.{}.", config.layers.size());
+    for (const auto& [name, tensor] : checkpoint.tensors()) {
+      const bool only_looked_up = name == "token_embd.weight" && !config.tied;
+      if (!only_looked_up && !name.starts_with(draft_layer)) weights_ += tensor.size_bytes();
+    }
+  }
+
+  size_t per_step(const Sample& sample) const {
+    const double state = 2 * sample.lanes * static_cast<double>(footprint_.per_slot);
+    const double kv = sample.positions * static_cast<double>(footprint_.per_page) / kPageTokens;
+    return weights_ + std::llround((state + kv) / sample.steps);
+  }
+
+ private:
+  Footprint footprint_;
+  size_t weights_ = 0;
+};
+
+class Bench {
+ public:
+  explicit Bench(const Settings& settings)
+      : settings_(settings),
+        cases_(list_cases(settings.bench)),
+        device_(open_device(settings)),
+        files_(settings),
+        step_rows_(settings.prefill_chunk > 0 ? settings.prefill_chunk : device_->preferred_rows()),
+        options_(options_for_cases()),
+        traffic_(*files_.checkpoint, *device_, settings.kv),
+        bandwidth_(device_->measure_bandwidth()),  // while the memory is still free
+        loaded_(settings, *device_, *files_.checkpoint, options_) {}
+
+  BenchReport run() {
+    StatusLine status(settings_);
+    std::vector<BenchResult> results;
+    for (const BenchCase& what : cases_) {
+      status.show_bar(results.size(), cases_.size(),
+                      fmt::format("{} {}, depth {}, lanes {}", what.kind_name(), what.length,
+                                  what.depth, what.lanes));
+      warm_up(what);
+      results.push_back(measure(what));
+    }
+    return {Setup(settings_, files_, *device_, loaded_), bandwidth_, std::move(results)};
+  }
+
+ private:
+  Schedule schedule_of(const BenchCase& what) const {
+    return {what, settings_.bench.repeat, step_rows_};
+  }
+
+  EngineOptions options_for_cases() const {
+    EngineOptions options = engine_options(settings_);
+    int needed = 0;
+    for (const BenchCase& what : cases_) {
+      needed = std::max(needed, schedule_of(what).context());
+      options.lanes = std::max(options.lanes, what.lanes);
+    }
+    if (options.context == 0) options.context = needed;
+    if (options.context < needed) {
+      fail_usage("these cases need a context of {}; raise --context or leave it out", needed);
+    }
+    return options;
+  }
+
+  // Brings clocks and power to their steady state. It leaves out the depth, whose reading would
+  // take the whole of the time.
+  void warm_up(BenchCase what) const {
+    what.depth = 0;
+    const Schedule schedule = schedule_of(what);
+    const Stopwatch watch;
+    while (watch.seconds() < kWarmUpSeconds) {
+      const Workload workload(*loaded_.engine, what.lanes, schedule.prompt_tokens,
+                              schedule.max_tokens);
+      while (!loaded_.engine->idle() && watch.seconds() < kWarmUpSeconds) loaded_.engine->step();
+    }
+  }
+
+  BenchResult measure(const BenchCase& what) const {
+    const Schedule schedule = schedule_of(what);
+    const bool decodes = what.kind == Kind::kDecode;
+    const int digested = decodes ? what.length + 1 : 1;
+    BenchResult result{what};
+    std::vector<Sample> samples;
+    while (std::ssize(samples) < settings_.bench.repeat) {
+      Workload workload(*loaded_.engine, what.lanes, schedule.prompt_tokens, schedule.max_tokens);
+      const Sample reading = workload.prefill(what.depth);
+      for (int run = 0; run < schedule.runs; ++run) {
+        samples.push_back(decodes ? workload.decode(what.length) : reading);
+      }
+      const std::string digest = workload.digest(what.lanes, digested);
+      if (!result.digest.empty() && digest != result.digest) {
+        fail("two runs of one {} case gave different tokens: a fault in Lockstep or the device",
+             what.kind_name());
+      }
+      result.digest = digest;
+      result.lane_0_digest = workload.digest(1, digested);
+    }
+    summarize(samples, result);
+    return result;
+  }
+
+  // Of an even number of runs, the slower middle one counts, so that all figures are of one run.
+  void summarize(std::vector<Sample> samples, BenchResult& result) const {
+    for (const Sample& sample : samples) result.samples.push_back(sample.tokens_per_second());
+    std::ranges::sort(samples, {}, &Sample::tokens_per_second);
+    const Sample& median = samples[(samples.size() - 1) / 2];
+    result.tokens_per_second = median.tokens_per_second();
+    result.step_seconds = median.seconds / median.steps;
+    result.step_launches = static_cast<int>(std::lround(median.launches / median.steps));
+    result.step_bytes = traffic_.per_step(median);
+    result.bandwidth_share =
+        static_cast<double>(result.step_bytes) / result.step_seconds / bandwidth_;
+  }
+
+  const Settings& settings_;
+  std::vector<BenchCase> cases_;
+  std::unique_ptr<Device> device_;
+  ModelFiles files_;
+  int step_rows_;
+  EngineOptions options_;
+  Traffic traffic_;
+  double bandwidth_;
+  LoadedEngine loaded_;
+};
+
+void print_report(const BenchReport& report) {
+  print_setup(report.setup);
+  print("\nshare is of the memory bandwidth, measured as {:.1f} GB/s\n\n", report.bandwidth / 1e9);
+  std::vector<std::vector<std::string>> table{{"kind", "length", "depth", "lanes", "tok/s",
+                                               "ms/step", "launches", "bytes/step", "share",
+                                               "digest", "lane 0"}};
+  for (const BenchResult& result : report.results) {
+    table.push_back(
+        {result.kind_name(), std::to_string(result.length), std::to_string(result.depth),
+         std::to_string(result.lanes), fmt::format("{:.1f}", result.tokens_per_second),
+         fmt::format("{:.3f}", result.step_seconds * 1000), std::to_string(result.step_launches),
+         format_bytes(result.step_bytes), fmt::format("{:.1f}%", result.bandwidth_share * 100),
+         result.digest, result.lane_0_digest});
+  }
+  print_table(table, "<>>>>>>>><<");
+}
+
+}  // namespace
+
+Exit bench(const Settings& settings) {
+  const BenchReport report = Bench(settings).run();
+  if (settings.json) {
+    print_json(report);
+  } else {
+    print_report(report);
+  }
+  return Exit::kSuccess;
+}
+
+}  // namespace lockstep::cli

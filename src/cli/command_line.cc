@@ -1,0 +1,94 @@
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+#include <cstdlib>
+
+#include "cli/setting_sources.h"
+#include "cli/setting_table.h"
+#include "cli/terminal.h"
+
+namespace lockstep::cli {
+namespace {
+
+std::string flag_of(const Setting& setting) { return fmt::format("--{}", setting.name); }
+
+// CLI11 only collects the text of flags, so that every source has the same checks and messages.
+void add_flag(CLI::App& app, const Setting& setting) {
+  const std::string help(setting.help);
+  CLI::Option* option = setting.field.shape == Field::Shape::kSwitch
+                            ? app.add_flag(flag_of(setting), help)
+                            : app.add_option(flag_of(setting), CLI::callback_t{}, help)
+                                  ->type_name(setting.field.placeholder);
+  option->take_all();
+}
+
+void add_verb(CLI::App& program, const Verb& verb) {
+  CLI::App& app = *program.add_subcommand(std::string(verb.name), std::string(verb.summary));
+  app.group("Verbs");
+  app.add_option("MODEL", "A GGUF file, a Hugging Face folder, owner/repo or owner/repo:QUANT")
+      ->required();
+  if (!verb.text_argument.empty()) {
+    app.add_option(std::string(verb.text_argument), "Or give --prompt-file, or standard input");
+  }
+  for (const Setting& setting : setting_table()) {
+    if ((setting.verbs & verb.bit) != 0) add_flag(app, setting);
+  }
+  app.add_option("--config", "A TOML file of settings")->type_name("FILE")->take_last();
+  app.footer(
+      "A flag such as --quiet overrides LOCKSTEP_QUIET, which overrides the file's `quiet`.");
+}
+
+std::optional<std::string> given(const CLI::App& app, std::string_view name) {
+  const CLI::Option* option = app.get_option(std::string(name));
+  if (option->empty()) return std::nullopt;
+  return option->results().back();
+}
+
+Settings gather_settings(const CLI::App& app, const Verb& verb) {
+  Settings settings;
+  const char* variable = std::getenv(kConfigVariable);
+  const std::string config = given(app, "--config").value_or(variable ? variable : "");
+  if (!config.empty()) apply_config_file(config, verb, settings);
+  apply_environment(verb, settings);
+  for (const Setting& setting : setting_table()) {
+    if ((setting.verbs & verb.bit) == 0) continue;
+    const std::string flag = flag_of(setting);
+    const CLI::Option* option = app.get_option(flag);
+    if (!option->empty()) setting.field.assign(settings, option->results(), flag);
+  }
+  settings.model = *given(app, "MODEL");
+  if (!verb.text_argument.empty()) settings.text = given(app, verb.text_argument);
+  return settings;
+}
+
+}  // namespace
+
+std::optional<Command> read_command(int argument_count, const char* const* arguments) {
+  CLI::App program("Lockstep runs language models, with the same answer every time.", "lockstep");
+  program.get_formatter()->label("SUBCOMMAND", "VERB");
+  program.get_formatter()->column_width(32);
+  program.set_version_flag("--version", "lockstep " LOCKSTEP_VERSION, "Print the version and exit");
+  program.require_subcommand(0, 1);
+  for (const Verb& verb : kVerbs) add_verb(program, verb);
+
+  try {
+    program.parse(argument_count, arguments);
+  } catch (const CLI::CallForVersion& version) {
+    print("{}\n", version.what());
+    return std::nullopt;
+  } catch (const CLI::CallForHelp&) {
+    print("{}", program.help());
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    const auto chosen = program.get_subcommands();
+    fail_usage("{}; see `lockstep {}--help`", error.what(),
+               chosen.empty() ? "" : chosen.front()->get_name() + " ");
+  }
+  for (const Verb& verb : kVerbs) {
+    const CLI::App& app = *program.get_subcommand(std::string(verb.name));
+    if (app.parsed()) return Command{&verb, gather_settings(app, verb)};
+  }
+  fail_usage("name a verb, as in `lockstep run MODEL`; see `lockstep --help`");
+}
+
+}  // namespace lockstep::cli

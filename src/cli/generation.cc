@@ -1,0 +1,88 @@
+#include "cli/generation.h"
+
+namespace lockstep::cli {
+namespace {
+
+void log_outcome(const RunReport& report) {
+  if (report.end.reason == FinishReason::kContext) {
+    log::warning("the reply ends here because the context is full");
+  }
+  log::info("read {} tokens at {:.1f} tok/s, wrote {} at {:.1f} tok/s, seed {}", report.tokens_read,
+            report.prefill_rate(), report.draws.size(), report.decode_rate(), report.end.seed);
+}
+
+}  // namespace
+
+Generation::Generation(const Settings& settings, Engine& engine, const ChatModel& model,
+                       const PreparedRequest& prepared)
+    : engine_(engine),
+      shows_answer_(!settings.json),
+      shows_thinking_(!settings.json && is_watched(settings)),
+      status_(settings),
+      report_{.prompt = prepared.request.prompt, .top_logprobs = settings.top_logprobs} {
+  id_ = engine.submit(prepared.request, model.listener(prepared, events()));
+}
+
+RunReport Generation::finish(Interrupts& interrupts) {
+  while (!engine_.idle()) {
+    if (interrupts.take()) {
+      engine_.cancel(id_);
+    } else {
+      engine_.step();
+    }
+  }
+  status_.clear();
+  end_thinking();
+  end_answer();
+  log_outcome(report_);
+  return std::move(report_);
+}
+
+ReplyEvents Generation::events() {
+  return {.on_prompt_progress = [this](int tokens_read) { on_prompt_progress(tokens_read); },
+          .on_token = [this](const Draw& draw, std::string_view) { on_token(draw); },
+          .on_reasoning = [this](std::string_view text) { on_reasoning(text); },
+          .on_answer = [this](std::string_view text) { on_answer(text); },
+          .on_end = [this](const ReplyEnd& end) { report_.end = end; }};
+}
+
+void Generation::on_prompt_progress(int tokens_read) {
+  report_.tokens_read = tokens_read;
+  report_.prefill_seconds = watch_.seconds();
+  if (report_.prefill_seconds > 0.5) {
+    status_.show_bar(tokens_read, report_.prompt.size(), "reading the prompt");
+  }
+}
+
+void Generation::on_token(const Draw& draw) {
+  if (report_.draws.empty()) {
+    report_.prefill_seconds = watch_.seconds();
+    status_.clear();
+  } else {
+    report_.decode_seconds = watch_.seconds() - report_.prefill_seconds;
+  }
+  report_.draws.push_back(draw);
+}
+
+void Generation::on_reasoning(std::string_view text) {
+  report_.reasoning += text;
+  if (!shows_thinking_) return;
+  const char* label = std::exchange(thinking_, true) ? "" : "Thinking: ";
+  write(Stream::kError, dimmed(label + harmless(text)));
+}
+
+void Generation::on_answer(std::string_view text) {
+  report_.text += text;
+  end_thinking();
+  if (shows_answer_) write(Stream::kOutput, to_terminal_ ? harmless(text) : text);
+}
+
+void Generation::end_thinking() {
+  if (std::exchange(thinking_, false)) write(Stream::kError, "\n\n");
+}
+
+void Generation::end_answer() {
+  if (shows_answer_ && !report_.text.ends_with('\n')) print("\n");
+}
+
+}  // namespace lockstep::cli

@@ -1,0 +1,107 @@
+#include <algorithm>
+#include <functional>
+
+#include "base/units.h"
+#include "cli/loading.h"
+#include "cli/reports.h"
+#include "cli/terminal.h"
+#include "cli/verbs.h"
+
+namespace lockstep::cli {
+namespace {
+
+using Table = std::vector<std::vector<std::string>>;
+
+// The largest first.
+std::vector<TensorGroup> group_by_type(const Checkpoint& checkpoint) {
+  std::vector<TensorGroup> groups;
+  for (const auto& [name, tensor] : checkpoint.tensors()) {
+    auto group = std::ranges::find(groups, tensor.type, &TensorGroup::type);
+    if (group == groups.end()) group = groups.insert(group, {.type = tensor.type});
+    ++group->tensors;
+    group->values += tensor.rows * tensor.columns;
+    group->bytes += tensor.size_bytes();
+  }
+  std::ranges::sort(groups, std::greater{}, &TensorGroup::bytes);
+  return groups;
+}
+
+std::string format_count(int64_t count) {
+  const auto value = static_cast<double>(count);
+  if (value >= 1e9) return fmt::format("{:.2f} B", value / 1e9);
+  return value >= 1e6 ? fmt::format("{:.1f} M", value / 1e6) : std::to_string(count);
+}
+
+Table architecture_table(const InfoReport& report) {
+  const ModelConfig& config = report.config;
+  Table table{
+      {"architecture",
+       fmt::format("{}, {} parameters, made for a context of {}", config.architecture,
+                   format_count(report.parameters), config.context)},
+      {"layers", fmt::format("{}, width {}, feed-forward {}", config.layers.size(), config.width,
+                             config.feed_forward_width)},
+      {"vocabulary",
+       fmt::format("{}, {} embedding", config.vocabulary, config.tied ? "tied" : "untied")},
+      {"attention", fmt::format("in {} layers: {} query and {} KV heads of {}",
+                                config.count(Mixer::kAttention), config.attention.query_heads,
+                                config.attention.kv_heads, config.attention.head_size)}};
+  if (const int layers = config.count(Mixer::kGatedDelta); layers > 0) {
+    const GatedDeltaShape& shape = config.gated_delta;
+    table.push_back({"gated delta",
+                     fmt::format("in {} layers: {} key and {} value heads of {}", layers,
+                                 shape.key_heads, shape.value_heads, GatedDeltaShape::kHeadSize)});
+  }
+  return table;
+}
+
+void print_section(const Table& table, std::string_view alignment) {
+  print("\n");
+  print_table(table, alignment);
+}
+
+void print_report(const InfoReport& report) {
+  print_setup(report.setup);
+  print_section(architecture_table(report), "<<");
+
+  Table types{{"type", "tensors", "parameters", "size"}};
+  for (const TensorGroup& group : report.tensor_types) {
+    types.push_back({std::string(traits(group.type).name), std::to_string(group.tensors),
+                     format_count(group.values), format_bytes(group.bytes)});
+  }
+  print_section(types, "<>>>");
+
+  Table ops{{"op", "count", "route"}};
+  for (const OpRoute& op : report.ops) ops.push_back({op.op, std::to_string(op.count), op.route});
+  print_section(ops, "<><");
+
+  Table routes{{"route", "usable", "what it is"}};
+  for (const RouteInfo& route : report.routes) {
+    routes.push_back({route.name, route.usable ? "yes" : "no", route.summary});
+  }
+  print_section(routes, "<<<");
+}
+
+}  // namespace
+
+// Routes are chosen as the weights are packed, so this loads the model.
+Exit info(const Settings& settings) {
+  const std::unique_ptr<Device> device = open_device(settings);
+  const ModelFiles files(settings);
+  const LoadedEngine loaded(settings, *device, *files.checkpoint, engine_options(settings));
+  const Model& model = loaded.engine->model();
+
+  InfoReport report{.setup = Setup(settings, files, *device, loaded),
+                    .config = model.config(),
+                    .tensor_types = group_by_type(*files.checkpoint),
+                    .ops = model.routes(),
+                    .routes = device->routes()};
+  for (const TensorGroup& group : report.tensor_types) report.parameters += group.values;
+  if (settings.json) {
+    print_json(report);
+  } else {
+    print_report(report);
+  }
+  return Exit::kSuccess;
+}
+
+}  // namespace lockstep::cli

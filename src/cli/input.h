@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+
+#include "cli/settings.h"
+
+namespace lockstep::cli {
+
+// Reads a file or a pipe as UTF-8, without a byte-order mark and with Unix line ends.
+std::string read_text_file(const std::string& path, size_t most_bytes);
+
+// The text of `run` or `tokenize`: the argument, --prompt-file, or standard input. Nothing if that
+// leaves only a terminal.
+std::optional<std::string> given_text(const Settings& settings);
+
+}  // namespace lockstep::cli

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <histedit.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "cli/terminal.h"
+
+namespace lockstep::cli {
+
+// Reads messages from the terminal, with editing and a history that is kept in memory only.
+class LineEditor {
+ public:
+  LineEditor();
+
+  // A line that ends in a backslash goes on in the next. Ctrl-C gives an empty message, and the end
+  // of the input gives nothing.
+  std::optional<std::string> read(Interrupts& interrupts);
+
+ private:
+  std::string prompt_;
+  std::unique_ptr<History, void (*)(History*)> history_{nullptr, history_end};
+  std::unique_ptr<EditLine, void (*)(EditLine*)> editor_{nullptr, el_end};
+};
+
+}  // namespace lockstep::cli

@@ -1,0 +1,144 @@
+#include "cli/loading.h"
+
+#include <algorithm>
+#include <cstring>
+#include <system_error>
+
+#include "backends/cpu/device.h"
+#include "backends/cuda/device.h"
+#include "base/error.h"
+#include "base/units.h"
+#include "cli/terminal.h"
+#include "formats/model_file.h"
+#include "hub/hub.h"
+
+namespace lockstep::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A bar on a terminal; elsewhere a line for each file, and one more every ten seconds.
+class DownloadView {
+ public:
+  explicit DownloadView(const Settings& settings) : status_(settings) {}
+
+  void show(const hub::Progress& progress) {
+    if (progress.file != file_) begin(progress);
+    const auto fresh = static_cast<double>(progress.done - std::min(progress.done, resumed_at_));
+    const double rate = fresh / std::max(since_begun_.seconds(), 0.1);
+    const std::string text =
+        fmt::format("{} of {}, {}/s", format_bytes(progress.done), format_bytes(progress.total),
+                    format_bytes(static_cast<uint64_t>(rate)));
+    if (progress.done == progress.total) {
+      status_.clear();
+    } else if (status_.visible()) {
+      status_.show_bar(progress.done, progress.total, text);
+    } else if (since_logged_.seconds() >= 10) {
+      log::info("{}: {}", file_, text);
+      since_logged_ = {};
+    }
+  }
+
+ private:
+  void begin(const hub::Progress& progress) {
+    file_ = progress.file;
+    resumed_at_ = progress.done;
+    since_begun_ = since_logged_ = {};
+    status_.clear();
+    log::info("downloading {} ({})", file_, format_bytes(progress.total));
+  }
+
+  StatusLine status_;
+  std::string file_;
+  uint64_t resumed_at_ = 0;
+  Stopwatch since_begun_;
+  Stopwatch since_logged_;
+};
+
+// "models/qwen" has the form of a name on the hub too, but not where there is a folder "models".
+bool looks_like_path(const std::string& model) {
+  if (!hub::is_model_name(model)) return true;
+  if (model.find(':') != std::string::npos) return false;
+  std::error_code ignored;
+  return has_extension(model, ".gguf") || has_extension(model, ".safetensors") ||
+         fs::is_directory(fs::path(model).parent_path(), ignored);
+}
+
+fs::path locate_model(const Settings& settings) {
+  const std::string& model = settings.model;
+  std::error_code error;
+  if (fs::exists(model, error)) return model;
+  if (error) fail("cannot open {}: {}", model, error.message());
+  if (looks_like_path(model)) {
+    fail("no such file or folder: '{}' ({})", model,
+         hub::is_model_name(model) ? "if it is a model on the hub, `lockstep pull` gives its path"
+                                   : "a model on the hub is named owner/repo or owner/repo:QUANT");
+  }
+  try {
+    return download_model(settings);
+  } catch (const Error& failure) {
+    fail("'{}' is not a file or folder here, and cannot be downloaded: {}", model, failure.what());
+  }
+}
+
+}  // namespace
+
+fs::path download_model(const Settings& settings) {
+  DownloadView view(settings);
+  return hub::pull(settings.model, [&](const hub::Progress& progress) { view.show(progress); });
+}
+
+ModelFiles::ModelFiles(const Settings& settings)
+    : path(locate_model(settings)),
+      checkpoint(Checkpoint::open(path, {.quant = settings.quant, .threads = settings.threads})) {}
+
+size_t ModelFiles::file_bytes() const {
+  const bool gguf = !fs::is_directory(path) && !has_extension(path, ".safetensors");
+  if (gguf && checkpoint->metadata().integer("split.count", 1) <= 1) return fs::file_size(path);
+
+  const std::string name = path.filename().string();
+  const std::string stem = name.substr(0, name.size() - std::strlen("00001-of-00002.gguf"));
+  const fs::path folder = fs::is_directory(path) ? path : fs::absolute(path).parent_path();
+  size_t bytes = 0;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const fs::path& file = entry.path();
+    const std::string other = file.filename().string();
+    const bool part = gguf ? other.size() == name.size() && other.starts_with(stem)
+                           : has_extension(file, ".safetensors");
+    if (part) bytes += fs::file_size(file);
+  }
+  return bytes;
+}
+
+std::unique_ptr<Device> open_device(const Settings& settings) {
+  const DeviceOptions options{.threads = settings.threads, .routes_off = settings.disabled_routes};
+  if (settings.device != DeviceKind::kCpu) {
+    const std::optional<std::string> obstacle = cuda::why_unavailable();
+    if (!obstacle) return cuda::open_device(options);
+    if (settings.device == DeviceKind::kCuda) {
+      fail("cannot use CUDA: {}; --device cpu runs without it", *obstacle);
+    }
+    log::debug("not using CUDA: {}", *obstacle);
+  }
+  return cpu::open_device(options);
+}
+
+EngineOptions engine_options(const Settings& settings) {
+  return {.context = settings.context,
+          .step_rows = settings.prefill_chunk,
+          .device_memory = settings.device_memory,
+          .kv = settings.kv};
+}
+
+LoadedEngine::LoadedEngine(const Settings& settings, Device& device, const Checkpoint& checkpoint,
+                           const EngineOptions& options) {
+  const Stopwatch watch;
+  StatusLine status(settings);
+  status.show(fmt::format("loading on {}", device.name()));
+  engine = std::make_unique<Engine>(device, checkpoint, options);
+  load_seconds = watch.seconds();
+  log::debug("loaded on {} in {:.2f} s: {} for a context of {}", device.name(), load_seconds,
+             format_bytes(engine->plan().total_bytes()), engine->plan().capacity.context);
+}
+
+}  // namespace lockstep::cli

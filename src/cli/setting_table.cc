@@ -1,0 +1,168 @@
+#include "cli/setting_table.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "cli/values.h"
+#include "engine/options.h"
+#include "ops/sampler.h"
+
+namespace lockstep::cli {
+namespace {
+
+using Shape = Field::Shape;
+using Values = std::span<const std::string>;
+
+constexpr int kMostTokens = 1 << 24;
+
+template <class T>
+T read(const ValueKind<T>& kind, std::string_view text, std::string_view source) {
+  const std::optional<T> value = kind.parse(text);
+  if (!value) fail_usage("{} must be {}, not '{}'", source, kind.expected, text);
+  return *value;
+}
+
+template <class Member>
+Member& member_of(Settings& settings, Member Settings::* member) {
+  return settings.*member;
+}
+
+template <class Member>
+Member& member_of(Settings& settings, Member Settings::Bench::* member) {
+  return settings.bench.*member;
+}
+
+// A flag that is given again replaces its earlier value.
+template <class Pointer, class T>
+Field one(Pointer member, const ValueKind<T>& kind, Shape shape = Shape::kOne) {
+  return {shape, kind.placeholder, [=](Settings& settings, Values values, std::string_view source) {
+            member_of(settings, member) = read(kind, values.back(), source);
+          }};
+}
+
+Field toggle(bool Settings::* member) { return one(member, on_or_off(), Shape::kSwitch); }
+
+template <class Pointer, class T>
+Field repeated(Pointer member, const ValueKind<T>& kind) {
+  return {Shape::kList, kind.placeholder,
+          [=](Settings& settings, Values values, std::string_view source) {
+            auto& list = member_of(settings, member);
+            list.clear();
+            for (const std::string& value : values) list.push_back(read(kind, value, source));
+          }};
+}
+
+// As repeated(), and one value may hold several, with commas between.
+template <class Pointer, class T>
+Field listed(Pointer member, const ValueKind<T>& kind) {
+  return {Shape::kList, kind.placeholder + ",...",
+          [assign = repeated(member, kind).assign](Settings& settings, Values values,
+                                                   std::string_view source) {
+            std::vector<std::string> items;
+            for (const std::string& value : values) {
+              for (const auto item : std::views::split(value, ',')) {
+                items.emplace_back(item.begin(), item.end());
+              }
+            }
+            assign(settings, items, source);
+          }};
+}
+
+// --verbose and --quiet set one member, so that the later source wins.
+Field log_level(log::Level level) {
+  return {Shape::kSwitch, "", [level](Settings& settings, Values values, std::string_view source) {
+            if (read(on_or_off(), values.back(), source)) {
+              settings.log_level = level;
+            } else if (settings.log_level == level) {
+              settings.log_level = Settings{}.log_level;
+            }
+          }};
+}
+
+std::vector<Setting> make_table() {
+  using S = Settings;
+  constexpr unsigned kLoaders = kRun | kBench | kInfo;
+  const auto devices = choice<DeviceKind>(
+      {{"auto", DeviceKind::kAuto}, {"cpu", DeviceKind::kCpu}, {"cuda", DeviceKind::kCuda}});
+  const auto kv_formats = choice<KvFormat>({{"f16", KvFormat::kF16}, {"q8", KvFormat::kQ8}});
+  const auto quants = choice<DType>({{"q8_0", DType::kQ8_0}, {"iq4_xs", DType::kIQ4_XS}});
+  return {
+      {"prompt-file", kRun | kTokenize, one(&S::prompt_file, file_name()),
+       "Read the text from a UTF-8 file; - is standard input"},
+      {"raw", kRun | kTokenize, toggle(&S::raw),
+       "Use no chat template, and read control tokens in the text as such"},
+      {"system", kRun, one(&S::system, any_text()), "The system message"},
+      {"think", kRun, one(&S::think, on_or_off()),
+       "Whether the model thinks first (default: its own)"},
+      {"max-tokens", kRun, one(&S::max_tokens, whole_number(1, kMostTokens)),
+       "The longest reply (default: until the context is full)"},
+      {"stop", kRun, repeated(&S::stop, some_text()),
+       "End the reply before this text; may be repeated"},
+
+      {"temperature", kRun, one(&S::temperature, real_number(0, 100)),
+       "0 takes the likeliest token. This and the next six default to the model's own"},
+      {"top-k", kRun, one(&S::top_k, whole_number(0, kMostTokens)),
+       "Draw from the N likeliest tokens; 0 is all"},
+      {"top-p", kRun, one(&S::top_p, real_number(0, 1)),
+       "Draw from the likeliest tokens whose probabilities add up to X"},
+      {"min-p", kRun, one(&S::min_p, real_number(0, 1)),
+       "Draw from tokens at least X times as likely as the likeliest"},
+      {"repetition-penalty", kRun, one(&S::repetition_penalty, real_number(0.01F, 100)),
+       "Scale down the logits of tokens in the prompt or the reply; 1 is off"},
+      {"presence-penalty", kRun, one(&S::presence_penalty, real_number(-2, 2)),
+       "Subtract X from the logit of each token in the reply"},
+      {"frequency-penalty", kRun, one(&S::frequency_penalty, real_number(-2, 2)),
+       "Subtract X for each time that a token is in the reply"},
+      {"seed", kRun, one(&S::seed, unsigned_64()),
+       "The same seed gives the same reply (default: a fresh one)"},
+      {"top-logprobs", kRun, one(&S::top_logprobs, whole_number(0, kMaxTopLogprobs)),
+       "With --json, list the N likeliest tokens at each position"},
+
+      {"prefill", kBench, listed(&S::Bench::prefill, whole_number(0, kMostTokens)),
+       "Prompt tokens to time in each lane; 0 for none (default: 512)"},
+      {"decode", kBench, listed(&S::Bench::decode, whole_number(0, kMostTokens)),
+       "Decode steps to time; 0 for none (default: 128)"},
+      {"depth", kBench, listed(&S::Bench::depth, whole_number(0, kMostTokens)),
+       "Tokens that each lane holds before the timing starts (default: 0)"},
+      {"lanes", kBench, listed(&S::Bench::lanes, whole_number(1, kMaxLanes)),
+       "Sequences that run together (default: 1)"},
+      {"repeat", kBench, one(&S::Bench::repeat, whole_number(1, 1000)),
+       "Timed runs of each case, of which the median counts (default: 3)"},
+
+      {"device", kLoaders, one(&S::device, devices), "auto takes the GPU if there is one"},
+      {"device-memory", kLoaders, one(&S::device_memory, byte_size()),
+       "The most memory to use, such as 23GiB (default: what is free)"},
+      {"threads", kLoaders, one(&S::threads, whole_number(0, 1024)),
+       "CPU threads (default: 0, one for each core)"},
+      {"context", kLoaders, one(&S::context, whole_number(0, kMostTokens)),
+       "Tokens in a sequence (default: 0, the model's own or as many as fit)"},
+      {"kv", kLoaders, one(&S::kv, kv_formats), "How keys and values are cached (default: q8)"},
+      {"quant", kLoaders, one(&S::quant, quants), "Quantise 16- and 32-bit weights while loading"},
+      {"prefill-chunk", kLoaders, one(&S::prefill_chunk, whole_number(0, 8192, kPageTokens)),
+       "Prompt tokens in a step, a multiple of 64 (default: 0, the device's choice)"},
+      {"disable-route", kLoaders, listed(&S::disabled_routes, identifier()),
+       "Turn off tuned kernels; `lockstep info` lists them"},
+
+      {"json", kLoaders | kTokenize, toggle(&S::json), "Print the result as one JSON object"},
+      {"verbose", kEveryVerb, log_level(log::Level::kDebug), "Log details too"},
+      {"quiet", kEveryVerb, log_level(log::Level::kError), "Log errors only"},
+  };
+}
+
+}  // namespace
+
+const std::vector<Setting>& setting_table() {
+  static const std::vector<Setting> table = make_table();
+  return table;
+}
+
+const Setting* find_setting(std::string_view name, unsigned verbs) {
+  std::string flag = lower_case(name);
+  std::ranges::replace(flag, '_', '-');
+  for (const Setting& setting : setting_table()) {
+    if (setting.name == flag && (setting.verbs & verbs) != 0) return &setting;
+  }
+  return nullptr;
+}
+
+}  // namespace lockstep::cli

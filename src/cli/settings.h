@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/log.h"
+#include "formats/tensor.h"
+#include "ops/attention.h"
+
+namespace lockstep::cli {
+
+enum class DeviceKind { kAuto, kCpu, kCuda };
+
+// All that a user can choose. setting_table.cc names and describes each member.
+struct Settings {
+  // The command's arguments.
+  std::string model;
+  std::optional<std::string> text;
+
+  log::Level log_level = log::Level::kInfo;
+  bool json = false;
+
+  // Zero leaves the choice to the engine.
+  DeviceKind device = DeviceKind::kAuto;
+  size_t device_memory = 0;
+  int threads = 0;
+  int context = 0;
+  int prefill_chunk = 0;
+  KvFormat kv = KvFormat::kQ8;
+  std::optional<DType> quant;
+  std::vector<std::string> disabled_routes;
+
+  std::optional<std::string> prompt_file;
+  bool raw = false;
+  std::optional<std::string> system;
+  std::optional<bool> think;
+
+  // What is absent is the model's own default.
+  std::optional<int> max_tokens;
+  std::optional<float> temperature;
+  std::optional<int> top_k;
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;
+  std::optional<float> presence_penalty;
+  std::optional<float> frequency_penalty;
+  std::optional<uint64_t> seed;
+  std::vector<std::string> stop;
+  int top_logprobs = 0;
+
+  struct Bench {
+    std::vector<int> prefill{512};
+    std::vector<int> decode{128};
+    std::vector<int> depth{0};
+    std::vector<int> lanes{1};
+    int repeat = 3;
+  } bench;
+};
+
+}  // namespace lockstep::cli

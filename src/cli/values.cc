@@ -1,0 +1,118 @@
+#include "cli/values.h"
+
+#include <fmt/core.h>
+
+#include <charconv>
+#include <cmath>
+#include <limits>
+
+#include "text/utf8.h"
+
+namespace lockstep::cli {
+namespace {
+
+template <class T>
+std::optional<T> parse_number(std::string_view text, T least, T most) {
+  text = trimmed(text);
+  const char* end = text.data() + text.size();
+  T value{};
+  const auto [stop, error] = std::from_chars(text.data(), end, value);
+  if (error == std::errc{} && stop == end && value >= least && value <= most) return value;
+  return std::nullopt;
+}
+
+std::optional<double> unit_bytes(std::string_view unit) {
+  if (unit.empty()) return std::nullopt;
+  const size_t prefix = std::string_view("kmgt").find(unit.front());
+  if (prefix == std::string_view::npos) return std::nullopt;
+  unit.remove_prefix(1);
+  if (unit == "b") return std::pow(1000, prefix + 1);
+  if (unit == "ib" || unit.empty()) return std::pow(1024, prefix + 1);
+  return std::nullopt;
+}
+
+std::optional<size_t> parse_size(std::string_view text) {
+  const size_t unit_start = text.find_first_not_of("0123456789. ");
+  if (unit_start == std::string_view::npos) return std::nullopt;
+  const auto count = parse_number(text.substr(0, unit_start), 0.001, 1e7);
+  const auto unit = unit_bytes(lower_case(trimmed(text.substr(unit_start))));
+  if (!count || !unit) return std::nullopt;
+  return static_cast<size_t>(*count * *unit);
+}
+
+std::optional<bool> parse_switch(std::string_view text) {
+  const std::string word = lower_case(trimmed(text));
+  if (word == "on" || word == "true" || word == "yes" || word == "1") return true;
+  if (word == "off" || word == "false" || word == "no" || word == "0") return false;
+  return std::nullopt;
+}
+
+bool is_utf8(std::string_view text) { return Utf8Decoder().push(text) == text; }
+
+std::optional<std::string> text_if(bool good, std::string_view text) {
+  return good ? std::optional<std::string>(text) : std::nullopt;
+}
+
+}  // namespace
+
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& c : lower) {
+    if (c >= 'A' && c <= 'Z') c += 'a' - 'A';
+  }
+  return lower;
+}
+
+std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  const size_t first = text.find_first_not_of(kSpace);
+  if (first == std::string_view::npos) return {};
+  return text.substr(first, text.find_last_not_of(kSpace) + 1 - first);
+}
+
+ValueKind<int> whole_number(int least, int most, int multiple) {
+  const std::string noun = multiple == 1 ? "whole number" : fmt::format("multiple of {}", multiple);
+  return {"N", fmt::format("a {} from {} to {}", noun, least, most), [=](std::string_view text) {
+            const auto value = parse_number(text, least, most);
+            return value && *value % multiple == 0 ? value : std::nullopt;
+          }};
+}
+
+ValueKind<uint64_t> unsigned_64() {
+  constexpr uint64_t kMost = std::numeric_limits<uint64_t>::max();
+  return {"N", fmt::format("a whole number from 0 to {}", kMost),
+          [](std::string_view text) { return parse_number<uint64_t>(text, 0, +kMost); }};
+}
+
+ValueKind<float> real_number(float least, float most) {
+  return {"X", fmt::format("a number from {} to {}", least, most),
+          [=](std::string_view text) { return parse_number(text, least, most); }};
+}
+
+ValueKind<size_t> byte_size() {
+  return {"SIZE", "a size with its unit, such as 23GiB or 8000MB", parse_size};
+}
+
+ValueKind<bool> on_or_off() { return {"on|off", "on or off", parse_switch}; }
+
+ValueKind<std::string> any_text() {
+  return {"TEXT", "UTF-8 text", [](std::string_view text) { return text_if(is_utf8(text), text); }};
+}
+
+ValueKind<std::string> some_text() {
+  return {"TEXT", "UTF-8 text that is not empty",
+          [](std::string_view text) { return text_if(!text.empty() && is_utf8(text), text); }};
+}
+
+ValueKind<std::string> file_name() {
+  return {"FILE", "a file's name",
+          [](std::string_view text) { return text_if(!text.empty(), text); }};
+}
+
+ValueKind<std::string> identifier() {
+  return {"NAME", "a name", [](std::string_view text) {
+            return text_if(!trimmed(text).empty(), lower_case(trimmed(text)));
+          }};
+}
+
+}  // namespace lockstep::cli

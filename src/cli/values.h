@@ -1,0 +1,50 @@
+// The kinds of value that a setting can have, and how each is read from text.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace lockstep::cli {
+
+template <class T>
+struct ValueKind {
+  std::string placeholder;  // in the help
+  std::string expected;     // completes "must be ..."
+  std::function<std::optional<T>(std::string_view)> parse;
+};
+
+std::string lower_case(std::string_view text);
+std::string_view trimmed(std::string_view text);
+
+// The limits are inclusive.
+ValueKind<int> whole_number(int least, int most, int multiple = 1);
+ValueKind<uint64_t> unsigned_64();
+ValueKind<float> real_number(float least, float most);
+// "23GiB", "8000 MB", "1.5G". A unit of one letter is binary.
+ValueKind<size_t> byte_size();
+ValueKind<bool> on_or_off();
+ValueKind<std::string> any_text();
+ValueKind<std::string> some_text();
+ValueKind<std::string> file_name();
+// In lower case.
+ValueKind<std::string> identifier();
+
+template <class T>
+ValueKind<T> choice(const std::vector<std::pair<std::string_view, T>>& choices) {
+  std::string names;
+  for (const auto& [name, value] : choices) names.append(names.empty() ? "" : "|").append(name);
+  return {names, "one of " + names, [choices](std::string_view text) -> std::optional<T> {
+            for (const auto& [name, value] : choices) {
+              if (name == lower_case(trimmed(text))) return value;
+            }
+            return std::nullopt;
+          }};
+}
+
+}  // namespace lockstep::cli

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <string_view>
+
+#include "base/error.h"
+#include "cli/settings.h"
+
+namespace lockstep::cli {
+
+enum class Exit { kSuccess = 0, kFailure = 1, kUsage = 2, kInterrupted = 130 };
+
+// A command or a setting that is wrong whatever the model. It ends the program with Exit::kUsage.
+class UsageError : public Error {
+ public:
+  using Error::Error;
+};
+
+template <class... Args>
+[[noreturn]] void fail_usage(fmt::format_string<Args...> format, Args&&... args) {
+  throw UsageError(fmt::format(format, std::forward<Args>(args)...));
+}
+
+Exit run(const Settings& settings);
+Exit bench(const Settings& settings);
+Exit info(const Settings& settings);
+Exit pull(const Settings& settings);
+Exit tokenize(const Settings& settings);
+
+// A bit for each verb, so that a setting can name those that take it.
+enum VerbBits : unsigned {
+  kRun = 1U << 0,
+  kBench = 1U << 1,
+  kInfo = 1U << 2,
+  kPull = 1U << 3,
+  kTokenize = 1U << 4,
+  kEveryVerb = ~0U,
+};
+
+struct Verb {
+  std::string_view name;
+  VerbBits bit;
+  Exit (*perform)(const Settings&);
+  std::string_view summary;
+  std::string_view text_argument;  // the name of Settings::text, if the verb takes it
+};
+
+inline constexpr Verb kVerbs[] = {
+    {"run", kRun, run, "Chat in the terminal, or answer once", "PROMPT"},
+    {"bench", kBench, bench, "Measure the speed of prefill and decode"},
+    {"info", kInfo, info, "Describe a model, its memory plan and the route of each op"},
+    {"pull", kPull, pull, "Download a model and print its path"},
+    {"tokenize", kTokenize, tokenize, "Print the token ids of a text", "TEXT"},
+};
+
+}  // namespace lockstep::cli

@@ -1,0 +1,110 @@
+#include "cli/workload.h"
+
+#include <algorithm>
+#include <span>
+
+#include "base/digest.h"
+#include "base/error.h"
+#include "cli/stopwatch.h"
+
+namespace lockstep::cli {
+namespace {
+
+std::vector<Token> synthetic_prompt(int lane, int tokens, int vocabulary) {
+  std::vector<Token> prompt(tokens);
+  for (int position = 0; position < tokens; ++position) {
+    prompt[position] =
+        static_cast<Token>((scramble(position + 1) % vocabulary + lane) % vocabulary);
+  }
+  return prompt;
+}
+
+}  // namespace
+
+class Workload::Sequence final : public Listener {
+ public:
+  void on_prompt_progress(int tokens_read) override { position = tokens_read; }
+
+  bool on_token(const Draw& draw) override {
+    if (!reply.empty()) ++position;
+    reply.push_back(draw.token);
+    return true;
+  }
+
+  void on_finish(Finish /*reason*/, int /*rounds*/) override {}
+
+  Engine::RequestId id = 0;
+  int position = 0;  // tokens that the model has read
+  int position_before_step = 0;
+  std::vector<Token> reply;
+};
+
+Workload::Workload(Engine& engine, int lanes, int prompt_tokens, int max_tokens) : engine_(engine) {
+  const int vocabulary = engine.model().config().vocabulary;
+  for (int lane = 0; lane < lanes; ++lane) {
+    const auto& sequence = sequences_.emplace_back(std::make_shared<Sequence>());
+    sequence->id = engine.submit({.prompt = synthetic_prompt(lane, prompt_tokens, vocabulary),
+                                  .sampling = {.temperature = 0},
+                                  .max_tokens = max_tokens},
+                                 sequence);
+  }
+}
+
+Workload::~Workload() {
+  for (const auto& sequence : sequences_) engine_.cancel(sequence->id);
+}
+
+Sample Workload::prefill(int depth) {
+  const auto reading = [](const auto& sequence) { return sequence->reply.empty(); };
+  Sample sample;
+  while (std::ranges::any_of(sequences_, reading)) step(depth, sample);
+  return sample;
+}
+
+Sample Workload::decode(int steps) {
+  Sample sample;
+  for (int i = 0; i < steps && !engine_.idle(); ++i) step(0, sample);
+  if (sample.tokens != static_cast<double>(sequences_.size()) * steps) {
+    fail("{} lanes of this length do not fit in memory together; lower --lanes or --depth",
+         sequences_.size());
+  }
+  return sample;
+}
+
+std::string Workload::digest(int lanes, int tokens) const {
+  uint64_t value = 0;
+  for (const auto& sequence : std::span(sequences_).first(lanes)) {
+    value = lockstep::digest(std::as_bytes(std::span(sequence->reply).first(tokens)), value);
+  }
+  return fmt::format("{:016x}", value);
+}
+
+void Workload::step(int depth, Sample& sample) {
+  for (const auto& sequence : sequences_) sequence->position_before_step = sequence->position;
+  const Stopwatch watch;
+  engine_.step();
+  const double seconds = watch.seconds();
+
+  int rows = 0;
+  int timed_rows = 0;
+  int lanes = 0;
+  double positions = 0;
+  for (const auto& sequence : sequences_) {
+    const int from = sequence->position_before_step;
+    if (sequence->position == from) continue;
+    rows += sequence->position - from;
+    timed_rows += std::max(0, sequence->position - std::max(from, depth));
+    ++lanes;
+    positions += sequence->position;
+  }
+  if (timed_rows == 0) return;
+  const double share = static_cast<double>(timed_rows) / rows;
+  sample.tokens += timed_rows;
+  sample.steps += share;
+  sample.seconds += share * seconds;
+  sample.launches += share * engine_.backend().launches();
+  sample.lanes += share * lanes;
+  sample.positions += share * positions;
+}
+
+}  // namespace lockstep::cli

@@ -1,0 +1,54 @@
+// Synthetic sequences on an engine, timed step by step.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+
+namespace lockstep::cli {
+
+// Totals over the timed steps.
+struct Sample {
+  double seconds = 0;
+  double tokens = 0;
+  double steps = 0;
+  double launches = 0;
+  double lanes = 0;      // that ran in each step
+  double positions = 0;  // that those lanes held after it
+
+  double tokens_per_second() const { return tokens / seconds; }
+};
+
+// Lanes that start together on an idle engine and decode greedily, with no stop token. A lane's
+// prompt is the same whatever the number of lanes, and differs from every other's at each position.
+class Workload {
+ public:
+  Workload(Engine& engine, int lanes, int prompt_tokens, int max_tokens);
+  // Leaves the engine idle.
+  ~Workload();
+  Workload(const Workload&) = delete;
+  Workload& operator=(const Workload&) = delete;
+
+  // Reads the prompts, and times what lies past `depth` in each. A step that crosses that depth
+  // counts by the share of its rows that are past it.
+  Sample prefill(int depth);
+  // Times steps in which every lane decodes, after prefill().
+  Sample decode(int steps);
+
+  // Of the first `tokens` of the replies of the first `lanes`.
+  std::string digest(int lanes, int tokens) const;
+
+ private:
+  class Sequence;
+
+  // Runs a step, and adds it to the sample by the share of its rows that are past `depth`.
+  void step(int depth, Sample& sample);
+
+  Engine& engine_;
+  std::vector<std::shared_ptr<Sequence>> sequences_;
+};
+
+}  // namespace lockstep::cli
