@@ -27,7 +27,7 @@ class Engine {
   void cancel(RequestId id);
 
   bool idle() const;
-  // Admits what fits and runs one step.
+  // Admits what fits and runs one step. If it throws, the engine can only be destroyed.
   void step();
 
   RequestLimits limits() const;

@@ -6,10 +6,14 @@
 
 namespace lockstep {
 
+inline constexpr int kMaxLanes = 256;
+
 struct EngineOptions {
   int lanes = 1;
-  int context = 0;    // tokens in a sequence; zero is the model's own, or less if only that fits
-  int step_rows = 0;  // a multiple of kPageTokens; zero is the device's choice
+  int context = 0;  // tokens in a sequence; zero is the model's own, or less if only that fits
+  // A multiple of kPageTokens; zero is the device's choice. It is raised where a step could not
+  // hold a page of one prompt beside a token of every other lane.
+  int step_rows = 0;
   size_t device_memory = 0;  // the most to use; zero is what is free
   KvFormat kv = KvFormat::kQ8;
   int tokens = 0;  // the tokenizer's size: later logits are padding. Zero is all of them

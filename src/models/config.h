@@ -18,6 +18,7 @@ struct Rotation {
   int pairs = 0;
   double base = 0;
   double slowdown = 1;
+  bool divided = false;  // a tensor holds a further divisor for each pair
 };
 
 // A plain transformer is a hybrid whose layers are all attention.

@@ -12,6 +12,9 @@
 
 namespace lockstep {
 
+// What Device::overhead_bytes() leaves its caller to count for a value of an activation.
+inline constexpr size_t kBytesPerActivation = 8;
+
 // What a model needs of a device's memory, in bytes, known before it is loaded.
 struct Footprint {
   size_t weights = 0;

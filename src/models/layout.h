@@ -1,0 +1,48 @@
+// The tensors that a configuration calls for, under GGUF's names.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "formats/checkpoint.h"
+#include "models/config.h"
+
+namespace lockstep {
+
+// Which tensor plays which part in a layer. A part that the layer lacks has an empty name.
+struct LayerLayout {
+  std::string mixer_norm;
+  std::vector<std::string> mixer_in;  // in the order that the mixer reads them
+  std::vector<std::string> biases;    // of those, or none
+  std::string query_norm, key_norm;
+  std::string conv, decay, decay_bias, state_norm;
+  std::string mixer_out;
+  std::string feed_forward_norm, gate, up, down;
+};
+
+struct Layout {
+  static constexpr const char* kTable = "token_embd.weight";
+  static constexpr const char* kHead = "output.weight";
+  static constexpr const char* kFinalNorm = "output_norm.weight";
+  static constexpr const char* kRotationDivisors = "rope_freqs.weight";
+  static constexpr const char* kFirstBias = "blk.0.attn_q.bias";
+
+  struct Entry {
+    std::string name;
+    int64_t rows = 0;
+    int64_t columns = 0;
+    bool packed = false;  // a matrix that a back end lays out; the others become FP32 values
+  };
+
+  std::vector<LayerLayout> layers;
+  std::vector<Entry> tensors;  // all of them
+};
+
+Layout layout_of(const ModelConfig& config);
+
+// Fails, naming the tensor, if one is missing, has another shape, or has no part to play.
+// The blocks of a multi-token prediction head, which follow the layers, are passed over.
+void check_tensors(const Checkpoint& checkpoint, const Layout& layout, int prediction_blocks);
+
+}  // namespace lockstep
