@@ -312,30 +312,47 @@ class Layer {
 
 class AttentionTest : public DeviceTest {
  protected:
-  // Each of `ends` is a multiple of a page. Rows cross it as one chunk, then again as single rows.
+  // Each of `ends` is a multiple of a page. Rows cross it in three ways, which must agree: as
+  // single rows, as a chunk, and as a chunk in a crowded step.
   void expect_right_across(const AttentionSpec& spec, std::initializer_list<int> ends) {
+    constexpr int kCrowdPages = 3;
+    const int lanes = static_cast<int>(ends.size());
     const int past_pages = std::max(ends) / kPageTokens;
-    Capacity capacity = kCapacity;
-    capacity.context = std::max(ends) + 3;
-    capacity.pages = past_pages + 2 * static_cast<int>(ends.size());
-    Layer layer(device(), spec, capacity);
+    Layer layer(device(), spec,
+                {.rows = 256,
+                 .outputs = 1,
+                 .slots = lanes + 1,
+                 .context = std::max(ends) + 3,
+                 .pages = past_pages + 2 * lanes + kCrowdPages});
     const std::vector<int32_t> past = layer.fill_pages(random, past_pages);
-    std::vector<Sequence> sequences;
-    std::vector<Sequence> chunked;
-    std::vector<Piece> singles;
-    sequences.reserve(ends.size());
+    std::vector<Sequence> singly;
+    singly.reserve(lanes);
     for (const int end : ends) {
-      Sequence& sequence = sequences.emplace_back(layer.sequence(
-          random_rows(random, spec.shape, kPageTokens + 3), past, end - kPageTokens));
-      layer.step({{&sequence, kPageTokens - 3}});
-      layer.finish(chunked.emplace_back(sequence));
-      singles.push_back({&sequence, 1});
+      singly.push_back(layer.sequence(random_rows(random, spec.shape, kPageTokens + 3), past,
+                                      end - kPageTokens));
+      layer.step({{&singly.back(), kPageTokens - 3}});
     }
-    while (layer.rows_left(sequences[0]) > 0) layer.step(singles);
-    for (size_t i = 0; i < sequences.size(); ++i) {
-      layer.expect_right(sequences[i], 21);
-      EXPECT_TRUE(same_bits(sequences[i].outputs, chunked[i].outputs))
-          << "from position " << sequences[i].start;
+    std::vector<Sequence> chunked = singly;
+    std::vector<Sequence> crowded = singly;
+    const auto pieces_of = [](std::vector<Sequence>& sequences, int rows) {
+      std::vector<Piece> pieces;
+      pieces.reserve(sequences.size());
+      for (Sequence& sequence : sequences) pieces.push_back({&sequence, rows});
+      return pieces;
+    };
+
+    while (layer.rows_left(singly[0]) > 0) layer.step(pieces_of(singly, 1));
+    layer.step(pieces_of(chunked, 6));
+    Sequence crowd = layer.sequence(random_rows(random, spec.shape, kCrowdPages * kPageTokens));
+    std::vector<Piece> pieces = pieces_of(crowded, 6);
+    pieces.push_back({&crowd, layer.rows_left(crowd)});
+    layer.step(pieces);
+
+    for (int i = 0; i < lanes; ++i) {
+      SCOPED_TRACE(::testing::Message() << "from position " << singly[i].start);
+      layer.expect_right(singly[i], 21);
+      EXPECT_TRUE(same_bits(chunked[i].outputs, singly[i].outputs));
+      EXPECT_TRUE(same_bits(crowded[i].outputs, singly[i].outputs));
     }
   }
 

@@ -222,15 +222,15 @@ __device__ void multiply(float (&sums)[4], const Strip& strip, uint4 columns) {
   warp_mma(sums, {second.x, second.y, second.z, second.w}, columns.z, columns.w);
 }
 
-// Starts bringing a page into L2. The whole block calls it.
+// Starts bringing a page into L2. One warp calls it.
 __device__ inline void prefetch_page(const std::byte* page, int bytes) {
   const size_t address = __cvta_generic_to_global(page);
 #if __CUDA_ARCH__ >= 900
-  if (threadIdx.x == blockDim.x - 1) {
+  if (lane_index() == 0) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
   }
 #else
-  for (int offset = threadIdx.x * 128; offset < bytes; offset += blockDim.x * 128) {
+  for (int offset = lane_index() * 128; offset < bytes; offset += kWarpSize * 128) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address + offset));
   }
 #endif

@@ -51,9 +51,10 @@ class Walker {
     Cursor now = Cursor::at(work_.share, work_);
     Cursor next = now.next(work_);
     const std::byte* page = page_at(now);
-    const std::byte* next_page = page_at(next);
-    prefetch(page);
-    prefetch(next_page);
+    if (warp_index() == kWarps - 1) {
+      prefetch(page);
+      prefetch(page_at(next));
+    }
     prepare();
     __syncthreads();
 
@@ -61,23 +62,21 @@ class Walker {
     keys.load(page);
     while (now.valid()) {
       const Cursor later = next.next(work_);
-      const std::byte* later_page = page_at(later);
       score(keys);
       Values<Page> values;
       values.load(page);
+      if (next.valid()) page = page_at(next);
       __syncthreads();
       if (warp_index() < kRows) weigh(now);
-      prefetch(later_page);
+      if (warp_index() == kWarps - 1) prefetch(page_at(later));
       __syncthreads();
       if (now.page == work_.last_page()) values.keep_first(work_.last_position() % kPageTokens + 1);
       accumulate(values);
       // After the last page this load is idle, but without a branch it can start among the MMAs.
-      if (next.valid()) page = next_page;
       keys.load(page);
       if (now.ends_segment()) end_segment(now);
       now = next;
       next = later;
-      next_page = later_page;
     }
   }
 
