@@ -20,7 +20,7 @@ if(LOCKSTEP_CUDA)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   find_package(CUDAToolkit 12.4 REQUIRED)
 
-  set(cuda_flags --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra)
+  set(cuda_flags --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
   foreach(architecture IN LISTS LOCKSTEP_CUDA_ARCHITECTURES)
     if(architecture MATCHES "^(.+)-virtual$")
       list(APPEND cuda_flags -gencode=arch=compute_${CMAKE_MATCH_1},code=compute_${CMAKE_MATCH_1})

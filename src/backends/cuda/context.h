@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <typeindex>
+#include <unordered_set>
 
 #include "backends/cuda/device_step.h"
 #include "backends/cuda/routes.h"
@@ -15,7 +16,6 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   int shared_bytes = 0;  // dynamic; may exceed 48 KB
-  int cluster = 1;       // blocks along x
 };
 
 class Context {
@@ -64,6 +64,7 @@ class Context {
   DeviceStep step_;
   StepBounds bounds_;
   int launches_ = 0;
+  std::unordered_set<const void*> prepared_;  // kernels whose attributes are set
   std::map<std::type_index, std::shared_ptr<void>> shared_;
 };
 

@@ -8,6 +8,9 @@
 
 namespace lockstep::cuda {
 
+std::unique_ptr<Rows> make_rows(int rows, int width);
+std::unique_ptr<Operand> make_operand(const Context& context, int width);
+
 std::unique_ptr<Projection> make_projection(Context& context, std::span<const Tensor> parts,
                                             std::span<const float> bias);
 std::unique_ptr<GatedProjection> make_gated_projection(Context& context, const Tensor& gate,

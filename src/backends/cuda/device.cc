@@ -1,0 +1,127 @@
+#include "backends/cuda/device.h"
+
+#include "backends/cuda/card.h"
+#include "backends/cuda/ops.h"
+#include "backends/cuda/program.h"
+#include "backends/cuda/projection/matrix.h"
+#include "base/error.h"
+
+namespace lockstep::cuda {
+namespace {
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(const Card& card, const Routes& routes, const Capacity& capacity)
+      : context_(card, routes, capacity) {}
+
+  std::unique_ptr<Rows> make_rows(int rows, int width) override {
+    return cuda::make_rows(rows, width);
+  }
+  std::unique_ptr<Operand> make_operand(int width) override {
+    return cuda::make_operand(context_, width);
+  }
+  std::unique_ptr<Projection> make_projection(std::span<const Tensor> parts,
+                                              std::span<const float> bias) override {
+    return cuda::make_projection(context_, parts, bias);
+  }
+  std::unique_ptr<GatedProjection> make_gated_projection(const Tensor& gate,
+                                                         const Tensor& up) override {
+    return cuda::make_gated_projection(context_, gate, up);
+  }
+  std::unique_ptr<ResidualProjection> make_residual_projection(const Tensor& weights,
+                                                               const Norm& norm) override {
+    return cuda::make_residual_projection(context_, weights, norm);
+  }
+  std::shared_ptr<const TokenTable> make_token_table(const Tensor& weights) override {
+    return cuda::make_token_table(context_, weights);
+  }
+  std::unique_ptr<Embedding> make_embedding(std::shared_ptr<const TokenTable> table,
+                                            const Norm& norm) override {
+    return cuda::make_embedding(context_, std::move(table), norm);
+  }
+  std::unique_ptr<Head> make_head(std::shared_ptr<const TokenTable> table) override {
+    return cuda::make_head(context_, std::move(table));
+  }
+  std::unique_ptr<Attention> make_attention(const AttentionSpec& spec) override {
+    return cuda::make_attention(context_, spec);
+  }
+  std::unique_ptr<GatedDelta> make_gated_delta(const GatedDeltaSpec& spec) override {
+    return cuda::make_gated_delta(context_, spec);
+  }
+  std::unique_ptr<Sampler> make_sampler(const SamplerShape& shape) override {
+    return cuda::make_sampler(context_, shape);
+  }
+  std::unique_ptr<Program> make_program(Program::Pass pass) override {
+    return cuda::make_program(context_, std::move(pass));
+  }
+
+  int launches() const override { return context_.launches(); }
+
+ private:
+  Context context_;
+};
+
+struct MemoryUse {
+  size_t free = 0;
+  size_t total = 0;
+
+  MemoryUse() { check(cudaMemGetInfo(&free, &total), "query the GPU's memory"); }
+};
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(const DeviceOptions& options)
+      : card_(probe_card()), routes_(card_, options) {}
+
+  std::string name() const override {
+    cudaDeviceProp properties;
+    check(cudaGetDeviceProperties(&properties, 0), "query the GPU");
+    return properties.name;
+  }
+  std::vector<RouteInfo> routes() const override { return routes_.list(); }
+  int preferred_rows() const override { return 512; }
+
+  size_t free_memory() const override { return MemoryUse().free; }
+  // The runtime counts only for the whole card, so other processes on it are included.
+  size_t used_memory() const override {
+    const MemoryUse use;
+    return use.total - use.free;
+  }
+  size_t weight_bytes(const TensorInfo& matrix) const override {
+    return matrix_bytes(routes_, matrix);
+  }
+  // Kernels' code, graphs, staging while loading, partial sums, and the rounding of allocations.
+  size_t overhead_bytes(const Capacity& /*capacity*/) const override { return size_t{384} << 20; }
+
+  double measure_bandwidth() override { return measure_read_bandwidth(card_); }
+
+  std::unique_ptr<Backend> open(const Capacity& capacity) override {
+    return std::make_unique<CudaBackend>(card_, routes_, capacity);
+  }
+
+ private:
+  Card card_;
+  Routes routes_;
+};
+
+}  // namespace
+
+std::optional<std::string> why_unavailable() {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
+    return "no NVIDIA driver was found";
+  }
+  try {
+    probe_card();
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+std::unique_ptr<Device> open_device(const DeviceOptions& options) {
+  if (const auto reason = why_unavailable()) fail("cannot use CUDA: {}", *reason);
+  return std::make_unique<CudaDevice>(options);
+}
+
+}  // namespace lockstep::cuda

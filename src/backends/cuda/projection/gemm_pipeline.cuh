@@ -1,0 +1,144 @@
+// The ring of stages through which weights and activations reach a block of the GEMM, and the
+// products of what one stage holds.
+#pragma once
+
+#include "backends/cuda/hopper.cuh"
+#include "backends/cuda/projection/packed_formats.cuh"
+
+namespace lockstep::cuda {
+
+inline constexpr int kMaxStages = 12;
+
+// A stage is 128 columns of N tokens, and then a part of a unit.
+template <int N>
+inline constexpr int kInputBytes = N * 128 * sizeof(half);
+
+struct RingBarriers {
+  Barrier full[kMaxStages];   // waits for two copies
+  Barrier empty[kMaxStages];  // waits for every multiplying thread
+};
+
+// One thread's place in the ring.
+struct Ring {
+  RingBarriers& barriers;
+  char* memory;
+  int stages, stage_bytes;
+  int index = 0, parity = 0;
+
+  __device__ char* stage() const { return memory + index * stage_bytes; }
+  __device__ void advance() {
+    if (++index == stages) index = 0, parity ^= 1;
+  }
+  __device__ const char* acquire() {
+    barriers.full[index].wait(parity);
+    return stage();
+  }
+  // Without the fence the arrival can overtake a load in flight, which then reads the next copy.
+  __device__ void release(int stage_index) {
+    fence_copy_engine();
+    barriers.empty[stage_index].arrive();
+  }
+};
+
+// Element 4j + 2r + c belongs to the thread's row r and to token 8j + 2(lane % 4) + c.
+template <int N>
+using Sums = float[N / 2];
+
+// Multiplies a run of units with one warp's instructions up to 16 tokens, and with a warp group's
+// from there on. Both give the same bits.
+template <class Format, int N>
+class UnitMultiplier {
+ public:
+  __device__ UnitMultiplier(Ring& ring, Sums<N>& sums) : ring_(ring), sums_(sums) {}
+
+  __device__ void multiply(int units) {
+#pragma unroll 1
+    for (int unit = 0; unit < units; ++unit) {
+      Header header;
+#pragma unroll
+      for (int part = 0; part < Format::kParts; ++part) {
+        const char* stage = ring_.acquire();
+        const char* weights = stage + kInputBytes<N>;
+        if (part == 0) header = Format::load_header(weights, threadIdx.x);
+        const Codes codes =
+            Format::load_codes(weights + (part == 0 ? Format::kHeaderBytes : 0), threadIdx.x);
+        const uint32_t input = shared_address(stage) + part * Format::kSteps % 8 * kStepBytes;
+        if constexpr (kByGroup) {
+          multiply_by_group(codes, Format::scales(header, part), input, part);
+        } else {
+          multiply_by_warp(codes, Format::scales(header, part), input);
+        }
+        ring_.advance();
+      }
+    }
+  }
+
+ private:
+  using Codes = typename Format::Codes;
+  static constexpr bool kByGroup = N > 16;
+  static constexpr int kCoreBytes = 128, kStepBytes = 2 * kCoreBytes, kEightBytes = 16 * kCoreBytes;
+
+  template <class Scales>
+  __device__ static void convert(const Codes& codes, const Scales& scales, int step,
+                                 uint32_t (&a)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      a[i] = Format::pair(codes.rows[i % 2], scales, i % 2, 2 * step + i / 2);
+    }
+  }
+
+  template <class Scales>
+  __device__ void multiply_by_warp(const Codes& codes, const Scales& scales, uint32_t input) {
+#pragma unroll
+    for (int step = 0; step < Format::kSteps; step += 2) {
+      uint32_t a[2][4];
+      convert(codes, scales, step, a[0]);
+      convert(codes, scales, step + 1, a[1]);
+#pragma unroll
+      for (int eight = 0; eight < N / 8; ++eight) {
+        uint32_t b[4];
+        load_matrices(
+            b, input + eight * kEightBytes + step * kStepBytes + threadIdx.x % kWarpSize * 16);
+        warp_mma(sums_ + 4 * eight, a[0], b[0], b[1]);
+        warp_mma(sums_ + 4 * eight, a[1], b[2], b[3]);
+      }
+    }
+    ring_.release(ring_.index);
+  }
+
+  // One batch of steps is converted while the last is multiplied, so a stage is released only
+  // after the first batch of the next. Nothing stays in flight from one unit to the next: the
+  // compiler would set its registers aside for good, for each format.
+  template <class Scales>
+  __device__ void multiply_by_group(const Codes& codes, const Scales& scales, uint32_t input,
+                                    int part) {
+    constexpr int kBatch = N == 128 ? Format::kSteps / 2 : 2;
+    const uint64_t b = matrix_descriptor(input, kCoreBytes, kEightBytes);
+#pragma unroll
+    for (int first = 0; first < Format::kSteps; first += kBatch) {
+      uint32_t a[kBatch][4];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) convert(codes, scales, first + i, a[i]);
+#pragma unroll
+      for (int i = 0; i < 4 * kBatch; ++i) pin(a[i / 4][i % 4]);
+      group_fence();
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) group_mma<N>(sums_, a[i], b + (first + i) * kStepBytes / 16);
+      group_commit();
+      group_wait<1>();
+      if (first == 0 && part > 0) ring_.release(held_);
+    }
+    held_ = ring_.index;
+    if (part + 1 < Format::kParts) return;
+    group_wait<0>();
+#pragma unroll
+    for (float& sum : sums_) pin(sum);
+    ring_.release(held_);
+  }
+
+  Ring& ring_;
+  Sums<N>& sums_;
+  int held_ = 0;
+};
+
+}  // namespace lockstep::cuda

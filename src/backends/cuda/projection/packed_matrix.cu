@@ -1,0 +1,140 @@
+#include <algorithm>
+#include <utility>
+
+#include "backends/cuda/projection/packed_formats.cuh"
+#include "backends/cuda/projection/packed_matrix.cuh"
+#include "backends/cuda/projection/repack.h"
+
+namespace lockstep::cuda {
+namespace {
+
+// A tile of partial sums for each block, at the most tokens. Between launches every bit is set.
+struct PartialSums {
+  DeviceArray<uint4> vectors{size_t{PackedView::kMaxBlocks} * kTileRows * 128 / 4, 0xFF};
+};
+
+Segment layout_of(DType type) {
+  return visit_format(type, [&]<class Format>(Format) {
+    return Segment{.type = type,
+                   .parts = Format::kParts,
+                   .header_bytes = Format::kHeaderBytes,
+                   .part_bytes = Format::kPartBytes};
+  });
+}
+
+// Up to five bits a weight, a unit's time is that of its arithmetic; from there on, of its bytes.
+int64_t unit_cost(const Segment& segment) {
+  return std::max(segment.unit_bytes(), Q5KFormat::kUnitBytes);
+}
+
+// Deals the units to the blocks in runs of equal cost. Nothing here knows the batch, so a row's
+// sums have one order.
+void cut(std::span<const Segment> segments, int multiprocessors, PackedView& view) {
+  const auto units_of = [&](const Segment& segment) {
+    return (segment.end_tile - segment.first_tile) * view.tile_units;
+  };
+  const int units = segments.back().end_tile * view.tile_units;
+  int64_t total = 0;
+  for (const Segment& segment : segments) total += units_of(segment) * unit_cost(segment);
+
+  view.blocks = std::min({units, multiprocessors, PackedView::kMaxBlocks});
+  for (int block = 1; block <= view.blocks; ++block) {
+    int64_t left = total * block / view.blocks;
+    int unit = 0;
+    for (const Segment& segment : segments) {
+      unit += std::clamp<int64_t>(left / unit_cost(segment), 0, units_of(segment));
+      left -= units_of(segment) * unit_cost(segment);
+    }
+    view.cuts[block] = std::clamp(unit, view.cuts[block - 1] + 1, units - (view.blocks - block));
+  }
+}
+
+template <class Format>
+struct PackedRows {
+  const char* data;
+  const float* row_scales;
+  int tile_units;
+
+  __device__ float value(int row, int column) const {
+    const char* unit =
+        data + (size_t(row / kTileRows) * tile_units + column / kUnitColumns) * Format::kUnitBytes;
+    const int thread = row % kTileRows / 2 * 4 + column % 128 / 32;
+    const int wanted = column % kUnitColumns / 128 * 16 + column % 32 / 2;
+    const Header header = Format::load_header(unit, thread);
+    uint32_t found = 0;
+    // Unrolled, since registers cannot be indexed.
+#pragma unroll
+    for (int part = 0; part < Format::kParts; ++part) {
+      const auto codes =
+          Format::load_codes(unit + Format::kHeaderBytes + part * Format::kPartBytes, thread);
+      const auto scales = Format::scales(header, part);
+#pragma unroll
+      for (int i = 0; i < 4 * Format::kSteps; ++i) {
+        const uint32_t pair = Format::pair(codes.rows[i % 2], scales, i % 2, i / 2);
+        if (2 * wanted + row % 2 == 4 * Format::kSteps * part + i) found = pair;
+      }
+    }
+    return __half2float(__ushort_as_half(found >> column % 2 * 16)) * row_scales[row];
+  }
+};
+
+}  // namespace
+
+PackedMatrix::PackedMatrix(Context& context, std::span<const Tensor> parts, Order order)
+    : context_(context),
+      partials_(context.shared<PartialSums>().vectors.data()),
+      fixed_columns_(context.routes().admits(Route::kFixedKGemm, TensorInfo(parts[0]))) {
+  view_.tile_units = divide_up<int>(parts[0].columns, kUnitColumns);
+  const auto bytes_of = [&](const Segment& segment) {
+    return size_t(segment.end_tile - segment.first_tile) * view_.tile_units * segment.unit_bytes();
+  };
+
+  std::vector<std::span<const Tensor>> runs;
+  size_t bytes = 0;
+  int tiles = 0;
+  int outputs = 0;
+  for (auto first = parts.begin(); first != parts.end(); first += runs.back().size()) {
+    Segment& segment = view_.segments[runs.size()] = layout_of(first->type);
+    runs.emplace_back(first, std::find_if(first, parts.end(), [&](const Tensor& part) {
+                        return part.type != first->type;
+                      }));
+    for (const Tensor& part : runs.back()) segment.outputs += part.rows;
+    segment.first_output = std::exchange(outputs, outputs + segment.outputs);
+    segment.first_tile = tiles;
+    segment.end_tile = tiles += divide_up(segment.outputs, kTileRows);
+    bytes += bytes_of(segment);
+    view_.largest_stage_bytes =
+        std::max(view_.largest_stage_bytes, segment.header_bytes + segment.part_bytes);
+  }
+  cut({view_.segments, runs.size()}, context.card().multiprocessors, view_);
+
+  data_ = DeviceArray<char>(bytes);
+  row_scales_ = DeviceArray<float>(size_t(tiles) * kTileRows);
+  view_.row_scales = row_scales_.data();
+  char* next = data_.data();
+  for (size_t i = 0; i < runs.size(); ++i) {
+    Segment& segment = view_.segments[i];
+    repack(runs[i], order == Order::kInterleaved, next,
+           row_scales_.data() + segment.first_tile * kTileRows);
+    segment.data = std::exchange(next, next + bytes_of(segment));
+  }
+}
+
+size_t PackedMatrix::bytes(const TensorInfo& part) {
+  const size_t units = divide_up<size_t>(part.columns, kUnitColumns);
+  return divide_up<size_t>(part.rows, kTileRows) *
+         (units * layout_of(part.type).unit_bytes() + kTileRows * sizeof(float));
+}
+
+std::string_view PackedMatrix::route() const {
+  return Routes::name(fixed_columns_ ? Route::kFixedKGemm : Route::kTensorGemm);
+}
+
+void PackedMatrix::embed(const ResidualTarget& target) const {
+  visit_format(view_.segments[0].type, [&]<class Format>(Format) {
+    const PackedRows<Format> table{data_.data(), row_scales_.data(), view_.tile_units};
+    set_residual(context_, TokenRows<PackedRows<Format>>{table, context_.step().rows}, target);
+  });
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,74 @@
+// The tensor-core route: weights repacked once, and a division of the work fixed by their shape.
+#pragma once
+
+#include "backends/cuda/projection/matrix.h"
+#include "backends/cuda/projection/packed_layout.cuh"
+#include "backends/cuda/projection/residual.cuh"
+
+namespace lockstep::cuda {
+
+// Neighbouring parts of one type. A segment starts a new tile.
+struct Segment {
+  const char* data;
+  DType type;
+  int first_tile, end_tile;
+  int first_output, outputs;
+  int parts, header_bytes, part_bytes;  // of its PackedLayout
+
+  __host__ __device__ int unit_bytes() const { return header_bytes + parts * part_bytes; }
+};
+
+struct PackedView {
+  static constexpr int kMaxSegments = 6;
+  static constexpr int kMaxBlocks = 160;
+
+  Segment segments[kMaxSegments];
+  const float* row_scales;  // for each row of each tile, undoes its gain
+  int tile_units;
+  int largest_stage_bytes;
+  // Block b of the GEMM multiplies the units from cuts[b] to cuts[b + 1], at least one.
+  int blocks;
+  int cuts[kMaxBlocks + 1];
+
+  __device__ const Segment& segment_of(int tile) const {
+    const Segment* segment = segments;
+    while (tile >= segment->end_tile) ++segment;
+    return *segment;
+  }
+};
+
+class PackedMatrix final : public Matrix {
+ public:
+  enum class Order {
+    kStacked,
+    kInterleaved,  // row by row, of two parts of one type and size: gate and up
+  };
+
+  PackedMatrix(Context& context, std::span<const Tensor> parts, Order order);
+
+  static size_t bytes(const TensorInfo& part);
+
+  std::string_view route() const override;
+  void multiply(const OperandView& x, RowCount count, const float* bias,
+                const RowsView& out) const override;
+  void embed(const ResidualTarget& target) const override;
+
+  // out = silu(W_gate x) * (W_up x), for interleaved parts.
+  void multiply_gated(const OperandView& x, const OperandView& out) const;
+  // residual += W x
+  void multiply_add(const OperandView& x, const ResidualTarget& target) const;
+
+ private:
+  // Compiles kernels for the numbers of columns in kFixedColumns, and for any number.
+  template <int... kFixedColumns, class Epilogue>
+  void launch(const OperandView& x, RowCount count, const Epilogue& epilogue) const;
+
+  Context& context_;
+  uint4* partials_;
+  bool fixed_columns_;
+  DeviceArray<char> data_;
+  DeviceArray<float> row_scales_;
+  PackedView view_{};
+};
+
+}  // namespace lockstep::cuda
