@@ -1,0 +1,132 @@
+#include "hub/selection.h"
+
+#include <fmt/format.h>
+
+#include <map>
+#include <regex>
+#include <vector>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "hub/listing.h"
+
+namespace lockstep::hub {
+namespace {
+
+namespace fs = std::filesystem;
+using Names = std::set<std::string>;
+
+constexpr const char* kConfig = "config.json";
+constexpr const char* kWeights = "model.safetensors";
+constexpr const char* kIndex = "model.safetensors.index.json";
+
+// One GGUF model, in one file or several.
+struct Gguf {
+  std::string quant;  // In upper case, such as "UD-Q4_K_XL". Empty if the name does not say.
+  std::vector<std::string> parts;
+};
+
+std::string quant_in(const std::string& stem) {
+  static const std::regex kQuant(
+      R"((?:^|[-._/])((?:UD-)?(?:[IT]?Q\d|(?:MX|NV)FP4|B?FP?(?:16|32))[A-Z0-9_]*))");
+  const std::string name = upper_case(stem);
+  std::string quant;
+  for (std::sregex_iterator match(name.begin(), name.end(), kQuant), end; match != end; ++match) {
+    quant = (*match)[1];
+  }
+  return quant;
+}
+
+// A split model counts only if all its parts are there, and yields to the same model in one file.
+std::vector<Gguf> find_ggufs(const Names& files) {
+  static const std::regex kName(R"((.*?)(?:-00001(-of-(\d{5})))?(\.gguf))", std::regex::icase);
+  static const std::regex kPart(R"(-\d{5}-of-\d{5}$)");
+  std::map<std::string, Gguf> by_stem;
+  for (const std::string& file : files) {
+    std::smatch match;
+    if (!std::regex_match(file, match, kName)) continue;
+    const std::string stem = match[1];
+    const bool is_projector = upper_case(stem).find("MMPROJ") != std::string::npos;
+    if (is_projector || std::regex_search(stem, kPart)) continue;
+    Gguf model{quant_in(stem), {file}};
+    const size_t count = match[3].matched ? std::stoul(match[3]) : 1;
+    while (model.parts.size() < count && files.contains(model.parts.back())) {
+      model.parts.push_back(fmt::format("{}-{:05}{}{}", stem, model.parts.size() + 1,
+                                        match[2].str(), match[4].str()));
+    }
+    if (files.contains(model.parts.back())) by_stem[stem] = model;  // "a.gguf" sorts after "a-0".
+  }
+  std::vector<Gguf> models;
+  models.reserve(by_stem.size());
+  for (auto& [stem, model] : by_stem) models.push_back(std::move(model));
+  return models;
+}
+
+// `wanted` is a quant or a file name. Unsloth's variant of a quant stands in for a missing one.
+const Gguf* find_gguf(const std::vector<Gguf>& models, const std::string& wanted) {
+  for (const std::string& key : {upper_case(wanted), "UD-" + upper_case(wanted)}) {
+    const Gguf* found = nullptr;
+    for (const Gguf& model : models) {
+      if (model.quant != key && upper_case(model.parts[0]) != key) continue;
+      if (found) {
+        fail("{} fits both {} and {}: put the file's name after the colon", wanted, found->parts[0],
+             model.parts[0]);
+      }
+      found = &model;
+    }
+    if (found) return found;
+  }
+  return nullptr;
+}
+
+const Gguf& choose_gguf(const ModelName& name, const std::vector<Gguf>& models) {
+  if (name.quant.empty() && models.size() == 1) return models[0];
+  const std::vector<std::string> defaults = {"IQ4_XS", "Q4_K_M", "Q8_0"};
+  for (const std::string& wanted : name.quant.empty() ? defaults : std::vector{name.quant}) {
+    if (const Gguf* model = find_gguf(models, wanted)) return *model;
+  }
+  Names choices;
+  for (const Gguf& model : models)
+    choices.insert(model.quant.empty() ? model.parts[0] : model.quant);
+  fail("{} has no {}; after a colon, name one of: {}", name.repository,
+       name.quant.empty() ? "IQ4_XS, Q4_K_M or Q8_0" : name.quant, fmt::join(choices, ", "));
+}
+
+// The weights come last, so that a snapshot with all of them also has the small files.
+fs::path gather_folder(const ModelName& name, const Names& files, const Provide& provide) {
+  const fs::path config = provide(kConfig);
+  for (const char* file :
+       {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
+        "special_tokens_map.json", "chat_template.jinja", "chat_template.json"}) {
+    if (files.contains(file)) provide(file);
+  }
+  const Names shards = files.contains(kIndex) ? read_shard_names(provide(kIndex)) : Names{kWeights};
+  for (const std::string& shard : shards) {
+    if (!files.contains(shard)) {
+      fail("{} lacks {}, which its index names", name.repository,
+           log::printable(shard.substr(0, 100)));
+    }
+  }
+  for (const std::string& shard : shards) provide(shard);
+  return config.parent_path();
+}
+
+}  // namespace
+
+fs::path gather_model(const ModelName& name, const Names& files, const Provide& provide) {
+  const bool has_folder =
+      files.contains(kConfig) && (files.contains(kWeights) || files.contains(kIndex));
+  if (has_folder && name.quant.empty()) return gather_folder(name, files, provide);
+  const std::vector<Gguf> models = find_ggufs(files);
+  if (models.empty() && has_folder) {
+    fail("{} has no GGUF files: leave out ':{}', and use --quant to quantise it while loading",
+         name.repository, name.quant);
+  }
+  if (models.empty()) fail("{} holds no complete safetensors or GGUF model", name.repository);
+  const std::vector<std::string>& parts = choose_gguf(name, models).parts;
+  fs::path first = provide(parts[0]);
+  for (size_t i = 1; i < parts.size(); ++i) provide(parts[i]);
+  return first;
+}
+
+}  // namespace lockstep::hub
