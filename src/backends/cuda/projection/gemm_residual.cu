@@ -1,7 +1,6 @@
 #include "backends/cuda/projection/gemm.cuh"
 
 namespace lockstep::cuda {
-namespace {
 
 // Old residuals are loaded a batch at a time, since a load cannot pass the stores before it.
 // With few tokens there are registers to load them while the partial sums arrive.
@@ -22,7 +21,7 @@ struct ResidualEpilogue {
     float2 old[kBatch<N>];
   };
 
-  [[maybe_unused]] __device__ float2* residual(const TileShare& share, int i) const {
+  __device__ float2* residual(const TileShare& share, int i) const {
     const bool real = share.token(i) < share.live && share.output < share.end_output;
     return real ? reinterpret_cast<float2*>(target.residual.row(share.token(i)) + share.output)
                 : nullptr;
@@ -83,8 +82,6 @@ struct ResidualEpilogue {
     sync_first_threads<kTileThreads>();
   }
 };
-
-}  // namespace
 
 void PackedMatrix::multiply_add(const OperandView& x, const ResidualTarget& target) const {
   launch<6144, 17408>(x, RowCount::rows(context_), ResidualEpilogue{target});
