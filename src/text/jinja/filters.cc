@@ -1,4 +1,5 @@
-// The filters that follow `|`. Where jinja2 gives a generator, these give a list.
+// The filters that follow `|`. Where jinja2 gives a generator, these give a list, and `safe` gives
+// a plain string: adding to it does not escape the other side as HTML.
 #include <algorithm>
 #include <charconv>
 #include <cmath>
@@ -140,11 +141,11 @@ Value map_filter(const Value& subject, const Arguments& arguments) {
     return results;
   }
   const std::string name(arguments.positional[0].text().view().substr(0, kMaxNameBytes));
+  // It would recurse once for each of its arguments, outside the interpreter's count of levels.
+  if (name == "map") fail("map('map') is not supported");
   const Arguments rest = arguments.from(1);
   // A private copy, since a filter may extend the buffer that the subject is on.
   for (const Value& item : follow_each(subject, None{})) {
-    // A string holds itself as its first character, so it sets no bound on this recursion.
-    if (name == "map") fail("map('map') is not supported");
     results.append(apply_filter(name, item, rest));
   }
   return results;

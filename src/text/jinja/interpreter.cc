@@ -123,7 +123,8 @@ class Interpreter {
   void assign(const Expression& target, const Value& value, Scope& scope) {
     spend_steps();
     if (target.kind == Expression::Kind::kVariable) {
-      scope.variables.insert_or_assign(target.name.view(), value);
+      const bool is_new = scope.variables.insert_or_assign(target.name.view(), value).second;
+      if (is_new) spend_memory(kMapNodeBytes + sizeof(std::string_view) + sizeof(Value));
     } else if (target.kind == Expression::Kind::kAttribute) {
       const Value owner = evaluate(*target.operands[0], scope);
       if (!owner.is<Namespace*>()) owner.fail_expected("a namespace to assign to");
@@ -230,6 +231,7 @@ class Interpreter {
 
   std::vector<Value> evaluate_operands(const Expression& expression, const Scope& scope) {
     std::vector<Value> values;
+    spend_memory(expression.operands.size() * sizeof(Value));
     values.reserve(expression.operands.size());
     for (const ExpressionPtr& operand : expression.operands) {
       values.push_back(evaluate(*operand, scope));

@@ -20,6 +20,8 @@ inline constexpr size_t kMaxSteps = 50'000'000;
 inline constexpr size_t kBytesPerStep = 16;
 // All that one rendering allocates, whether or not it is freed again.
 inline constexpr size_t kMaxAllocatedBytes = size_t{1} << 30;
+// What a node of a std::map takes beside its key and its value.
+inline constexpr size_t kMapNodeBytes = 48;
 
 // The budget belongs to the calling thread, so that no operation on a value can go uncounted for
 // want of an argument. Each `spend` fails once the budget is gone.

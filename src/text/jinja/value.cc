@@ -10,9 +10,6 @@
 namespace lockstep::jinja {
 namespace {
 
-// What a node of a std::map takes beside its key and its value.
-constexpr size_t kMapNodeBytes = 48;
-
 bool is_key(const Value& value) {
   return value.is<Text>() || value.is_number() || value.is<None>();
 }
