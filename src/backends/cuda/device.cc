@@ -1,5 +1,6 @@
 #include "backends/cuda/device.h"
 
+#include "backends/cuda/attention/attention.h"
 #include "backends/cuda/card.h"
 #include "backends/cuda/ops.h"
 #include "backends/cuda/program.h"
@@ -90,8 +91,11 @@ class CudaDevice final : public Device {
   size_t weight_bytes(const TensorInfo& matrix) const override {
     return matrix_bytes(routes_, matrix);
   }
-  // Kernels' code, graphs, staging while loading, partial sums, and the rounding of allocations.
-  size_t overhead_bytes(const Capacity& /*capacity*/) const override { return size_t{384} << 20; }
+  // Kernels' code, graphs, staging while loading, partial sums, and the rounding of allocations
+  // take a fixed allowance.
+  size_t overhead_bytes(const Capacity& capacity) const override {
+    return (size_t{384} << 20) + attention_scratch_bytes(capacity);
+  }
 
   double measure_bandwidth() override { return measure_read_bandwidth(card_); }
 
