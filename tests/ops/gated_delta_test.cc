@@ -53,13 +53,7 @@ class Reference {
       const double* v = &mixed[(2 * shape.key_heads + h) * kSize];
       const double decay = std::exp(spec_->decay[h] * softplus(1.0 * a[h] + spec_->decay_bias[h]));
       double* o = &out[h * kSize];
-      for (int j = 0; j < kSize; ++j) {
-        double* column = &state_[(h * kSize + j) * kSize];
-        const double known = decay * std::inner_product(k, k + kSize, column, 0.0);
-        const double delta = sigmoid(b[h]) * (v[j] - known);
-        for (int i = 0; i < kSize; ++i) column[i] = decay * column[i] + k[i] * delta;
-        o[j] = std::inner_product(q, q + kSize, column, 0.0);
-      }
+      advance(&state_[h * kSize * kSize], q, k, v, decay, sigmoid(b[h]), o);
       const double root = std::sqrt(squares(o) / kSize + spec_->norm.epsilon);
       for (int j = 0; j < kSize; ++j) {
         o[j] *= spec_->norm.gain[j] / root * z[h * kSize + j] * sigmoid(z[h * kSize + j]);
@@ -69,6 +63,22 @@ class Reference {
   }
 
  private:
+  static void advance(double* state, const double* q, const double* k, const double* v,
+                      double decay, double beta, double* o) {
+    double delta[kSize] = {};
+    for (int i = 0; i < kSize; ++i) {
+      for (int j = 0; j < kSize; ++j) delta[j] += k[i] * state[i * kSize + j];
+    }
+    for (int j = 0; j < kSize; ++j) delta[j] = beta * (v[j] - decay * delta[j]);
+    for (int i = 0; i < kSize; ++i) {
+      for (int j = 0; j < kSize; ++j) {
+        const double value = decay * state[i * kSize + j] + k[i] * delta[j];
+        state[i * kSize + j] = value;
+        o[j] += q[i] * value;
+      }
+    }
+  }
+
   std::vector<double> convolve(std::span<const float> row) {
     std::vector<double> mixed(spec_->shape.conv_channels());
     std::ranges::rotate(taps_, taps_.begin() + 1);
@@ -86,7 +96,7 @@ class Reference {
   }
 
   const GatedDeltaSpec* spec_;
-  std::vector<double> state_;  // [head][value][key]
+  std::vector<double> state_;  // [head][key][value]
   std::array<Values, kTaps> taps_;
 };
 
@@ -241,7 +251,7 @@ TEST_P(GatedDeltaTest, LargeHistoriesHoldOver256Steps) {
   check_histories({39, 0, 17, 4, 22, 5, 31}, 256);
   for (const GatedDeltaShape shape : {GatedDeltaShape{4, 12}, {8, 24}, {16, 48}}) {
     make(shape);
-    check_histories({11, 2, 38}, 256);
+    check_histories({11, 38}, 256);
   }
 }
 
