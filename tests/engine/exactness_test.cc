@@ -1,0 +1,319 @@
+// The promise: nothing but a request's own tokens and seed decides its bits.
+#include <cmath>
+#include <cstdlib>
+#include <limits>
+#include <numeric>
+
+#include "backends/cpu/device.h"
+#include "backends/cuda/device.h"
+#include "base/digest.h"
+#include "engine/support.h"
+#include "support/targets.h"
+
+namespace lockstep::testing {
+namespace {
+
+constexpr Capacity kCapacity{.rows = 128, .outputs = 33, .slots = 33, .context = 128, .pages = 66};
+
+// Passes everything on, and remembers the activations so that it can spoil them.
+class PoisoningBackend : public Backend {
+ public:
+  explicit PoisoningBackend(Device& device) : inner_(device.open(kCapacity)) {}
+
+  void poison() {
+    for (const auto& [activations, size] : made_) {
+      activations->write(std::vector(size, std::numeric_limits<float>::quiet_NaN()));
+    }
+  }
+
+  std::unique_ptr<Rows> make_rows(int rows, int width) override {
+    return remember(inner_->make_rows(rows, width), rows, width);
+  }
+  std::unique_ptr<Operand> make_operand(int width) override {
+    return remember(inner_->make_operand(width), kCapacity.rows, width);
+  }
+  std::unique_ptr<Projection> make_projection(std::span<const Tensor> parts,
+                                              std::span<const float> bias) override {
+    return inner_->make_projection(parts, bias);
+  }
+  std::unique_ptr<GatedProjection> make_gated_projection(const Tensor& gate,
+                                                         const Tensor& up) override {
+    return inner_->make_gated_projection(gate, up);
+  }
+  std::unique_ptr<ResidualProjection> make_residual_projection(const Tensor& weights,
+                                                               const Norm& norm) override {
+    return inner_->make_residual_projection(weights, norm);
+  }
+  std::shared_ptr<const TokenTable> make_token_table(const Tensor& weights) override {
+    return inner_->make_token_table(weights);
+  }
+  std::unique_ptr<Embedding> make_embedding(std::shared_ptr<const TokenTable> table,
+                                            const Norm& norm) override {
+    return inner_->make_embedding(std::move(table), norm);
+  }
+  std::unique_ptr<Head> make_head(std::shared_ptr<const TokenTable> table) override {
+    return inner_->make_head(std::move(table));
+  }
+  std::unique_ptr<Attention> make_attention(const AttentionSpec& spec) override {
+    return inner_->make_attention(spec);
+  }
+  std::unique_ptr<GatedDelta> make_gated_delta(const GatedDeltaSpec& spec) override {
+    return inner_->make_gated_delta(spec);
+  }
+  std::unique_ptr<Sampler> make_sampler(const SamplerShape& shape) override {
+    return inner_->make_sampler(shape);
+  }
+  std::unique_ptr<Program> make_program(Program::Pass pass) override {
+    return inner_->make_program(std::move(pass));
+  }
+  int launches() const override { return inner_->launches(); }
+
+ private:
+  template <class Kind>
+  std::unique_ptr<Kind> remember(std::unique_ptr<Kind> activations, size_t rows, size_t width) {
+    made_.emplace_back(activations.get(), rows * width);
+    return activations;
+  }
+
+  std::unique_ptr<Backend> inner_;
+  std::vector<std::pair<Activations*, size_t>> made_;
+};
+
+// The next tokens of the sequence in a slot.
+struct Feed {
+  int slot = 0;
+  std::vector<Token> tokens;
+};
+
+// Drives a model without an engine.
+class Rig {
+ public:
+  Rig(Device& device, const Checkpoint& checkpoint, KvFormat kv)
+      : backend_(device),
+        model_(backend_, kCapacity, checkpoint, kv),
+        program_(backend_.make_program([this](const Step& step) { model_.forward(step); })),
+        pages_(kCapacity.pages),
+        positions_(kCapacity.slots) {
+    std::iota(pages_.rbegin(), pages_.rend(), 0);
+  }
+
+  void restart(int slot) { positions_[slot] = 0; }
+  void poison() { backend_.poison(); }
+
+  void run(std::span<const Feed> feeds) {
+    Step step;
+    for (const auto& [slot, tokens] : feeds) {
+      const int rows = static_cast<int>(tokens.size());
+      step.lanes.push_back(
+          {slot, positions_[slot], step.rows(), rows, std::span(pages_).subspan(2 * slot, 2)});
+      step.tokens.insert(step.tokens.end(), tokens.begin(), tokens.end());
+      positions_[slot] += rows;
+      step.outputs.push_back({step.rows() - 1, slot, positions_[slot]});
+    }
+    program_->run(step);
+  }
+
+  // After the last token of each of the first lanes.
+  std::vector<float> logits(int lanes) const { return model_.logits().read(lanes); }
+  std::vector<float> logits_of(int lane) const {
+    const std::vector<float> all = logits(lane + 1);
+    return {all.end() - model_.config().vocabulary, all.end()};
+  }
+
+ private:
+  PoisoningBackend backend_;
+  Model model_;
+  std::unique_ptr<Program> program_;
+  std::vector<int32_t> pages_;
+  std::vector<int> positions_;
+};
+
+bool all_finite(std::span<const float> values) {
+  return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
+}
+
+// Mostly one token for each of the first slots, so that their positions drift apart.
+std::vector<Feed> random_feeds(Random& random, int lanes) {
+  std::vector<Feed> feeds(lanes);
+  for (int slot = 0; slot < lanes; ++slot) {
+    feeds[slot] = {slot, random_tokens(random, random() % 8 == 0 ? 3 : 1)};
+  }
+  return feeds;
+}
+
+void check_lane_among_others(Rig& rig) {
+  Random random(1);
+  const std::vector own{random_tokens(random, 9), random_tokens(random, 1),
+                        random_tokens(random, 1)};
+  std::vector<std::vector<float>> alone;
+  for (const std::vector<Token>& tokens : own) {
+    rig.run(std::vector{Feed{0, tokens}});
+    alone.push_back(rig.logits(1));
+    ASSERT_TRUE(all_finite(alone.back()));
+  }
+  ASSERT_FALSE(same_bits(alone[1], alone[2]));
+  rig.run(std::vector{Feed{0, random_tokens(random, 50)}});  // it will cross into its second page
+
+  for (const int others : {2, 3, 7, 8, 15, 16, 31, 32}) {
+    rig.restart(others);
+    for (size_t step = 0; step < own.size(); ++step) {
+      std::vector<Feed> feeds = random_feeds(random, others);
+      const int place = static_cast<int>(random() % (others + 1));
+      feeds.insert(feeds.begin() + place, {others, own[step]});
+      rig.run(feeds);
+      ASSERT_TRUE(same_bits(rig.logits_of(place), alone[step]))
+          << "step " << step << ", as lane " << place << " among " << others << " others";
+    }
+  }
+}
+
+class ExactnessTest : public DeviceTest {};
+
+TEST_P(ExactnessTest, ALanesLogitsAreTheSameAloneAndAmongOthers) {
+  for (const auto open : {pocket_folder, pocket_gguf}) {
+    for (const KvFormat kv : {KvFormat::kF16, KvFormat::kQ8}) {
+      SCOPED_TRACE(fmt::format("{}, {} cache", open == pocket_folder ? "folder" : "GGUF",
+                               kv == KvFormat::kF16 ? "f16" : "q8"));
+      Rig rig(device(), *open(), kv);
+      check_lane_among_others(rig);
+    }
+  }
+}
+
+// On CUDA, the steps that repeat a size are replayed from a graph.
+TEST_P(ExactnessTest, StepsIntoPoisonedActivationsEqualEagerSteps) {
+  const auto eager_device = open_device(
+      GetParam().cuda ? DeviceOptions{.routes_off = {"graphs", "overlap"}} : DeviceOptions{});
+  Rig eager(*eager_device, *pocket_gguf(), KvFormat::kQ8);
+  Rig poisoned(device(), *pocket_gguf(), KvFormat::kQ8);
+  Random random(2);
+  for (const int lanes : {33, 1, 1, 1, 8, 7, 8, 5, 1, 20, 17, 33, 2, 1}) {
+    const std::vector<Feed> feeds = random_feeds(random, lanes);
+    eager.run(feeds);
+    poisoned.poison();
+    poisoned.run(feeds);
+    ASSERT_TRUE(all_finite(eager.logits(lanes)));
+    ASSERT_TRUE(same_bits(poisoned.logits(lanes), eager.logits(lanes))) << lanes << " lanes";
+  }
+}
+
+Request random_request(Random& random, int prompt_size) {
+  Request request{.prompt = random_tokens(random, prompt_size),
+                  .sampling = {.temperature = 0, .seed = random(), .top_logprobs = 3},
+                  .max_tokens = 3 + static_cast<int>(random() % 10),
+                  .score_prompt = random() % 3 == 0};
+  if (random() % 3 > 0) {
+    request.sampling.temperature = 0.9F;
+    request.sampling.top_k = random() % 2 == 0 ? 0 : 40;
+    request.sampling.top_p = 0.95F;
+    request.sampling.repetition_penalty = 1.1F;
+    request.sampling.frequency_penalty = 0.5F;
+  }
+  return request;
+}
+
+struct Arrival {
+  size_t request = 0;
+  Engine::RequestId id = 0;
+  std::shared_ptr<Recording> recording = std::make_shared<Recording>();
+  bool cancelled = false;
+};
+
+// Submits each request once, at a random time, and cancels some.
+std::vector<Arrival> run_with_traffic(Engine& engine, std::span<const Request> requests,
+                                      Random& random) {
+  std::vector<Arrival> arrivals(requests.size());
+  for (size_t i = 0; i < arrivals.size(); ++i) arrivals[i].request = i;
+  std::ranges::shuffle(arrivals, random);
+  for (size_t arrived = 0; arrived < arrivals.size() || !engine.idle(); engine.step()) {
+    while (arrived < arrivals.size() && random() % 2 == 0) {
+      Arrival& next = arrivals[arrived++];
+      next.id = engine.submit(requests[next.request], next.recording);
+    }
+    if (arrived > 0 && random() % 8 == 0) {
+      Arrival& victim = arrivals[random() % arrived];
+      if (!victim.recording->finish) victim.cancelled = true;
+      engine.cancel(victim.id);
+    }
+  }
+  return arrivals;
+}
+
+bool starts_with(std::span<const Draw> whole, std::span<const Draw> part) {
+  return part.size() <= whole.size() && std::ranges::equal(whole.first(part.size()), part);
+}
+
+TEST_P(ExactnessTest, RepliesAreTheSameWhateverTheStepsThreadsAndTraffic) {
+  Random random(3);
+  std::vector<Request> requests;
+  for (const int size : {1, 2, 5, 17, 60, 64, 65, 200}) {
+    requests.push_back(random_request(random, size));
+  }
+  const auto checkpoint = pocket_gguf();
+  Engine lone(device(), *checkpoint, {.context = 256, .step_rows = 64});
+  std::vector<std::shared_ptr<Recording>> alone;
+  alone.reserve(requests.size());
+  for (const Request& request : requests) alone.push_back(complete(lone, request));
+
+  int cancelled = 0;
+  for (int trial = 0; trial < 4; ++trial) {
+    const EngineOptions options{.lanes = 2 + 2 * trial,
+                                .context = 220 + 300 * trial,
+                                .step_rows = kPageTokens * (1 + static_cast<int>(random() % 5))};
+    const auto other = open_device({.threads = 1 + trial % 3});
+    Engine engine(*other, *checkpoint, options);
+    for (const Arrival& arrival : run_with_traffic(engine, requests, random)) {
+      SCOPED_TRACE(fmt::format("trial {}, request {}", trial, arrival.request));
+      const Recording& expected = *alone[arrival.request];
+      const Recording& got = *arrival.recording;
+      ASSERT_TRUE(starts_with(expected.scored, got.scored));
+      ASSERT_TRUE(starts_with(expected.reply, got.reply));
+      ASSERT_EQ(got.finish, arrival.cancelled ? Finish::kCancelled : Finish::kLength);
+      ASSERT_TRUE(arrival.cancelled || got.reply.size() == expected.reply.size());
+      cancelled += arrival.cancelled ? 1 : 0;
+    }
+  }
+  EXPECT_GT(cancelled, 0);
+  EXPECT_LT(cancelled, 16);
+}
+
+LOCKSTEP_ON_EVERY_TARGET(ExactnessTest);
+
+// A race shows only now and then, and some only where a matrix keeps the whole device busy.
+TEST(FullSize, RepeatsOfAStepGiveOneResultAtEveryLaneCount) {
+  const char* path = std::getenv("TEST_MODEL");
+  if (path == nullptr) GTEST_SKIP() << "TEST_MODEL names no GGUF file";
+  const auto device = cuda::why_unavailable() ? cpu::open_device({}) : cuda::open_device({});
+  Rig rig(*device, *Checkpoint::open(path), KvFormat::kQ8);
+
+  Random random(4);
+  std::vector<Feed> prompts(32);
+  std::vector<Feed> decodes(32);
+  for (int slot = 0; slot < 32; ++slot) {
+    prompts[slot] = {slot, random_tokens(random, 1 + (slot + 2) % 3)};
+    decodes[slot] = {slot, random_tokens(random, 1)};
+  }
+  const auto run = [&](int lanes) {
+    for (int slot = 0; slot < lanes; ++slot) rig.restart(slot);
+    rig.run(std::span(prompts).first(lanes));
+    rig.run(std::span(decodes).first(lanes));
+    const std::vector<float> logits = rig.logits(lanes);
+    return digest(std::as_bytes(std::span(logits)));
+  };
+
+  run(1);
+  const std::vector<float> alone = rig.logits(1);
+  for (const int lanes : {1, 8, 32}) {
+    const uint64_t first = run(lanes);
+    ASSERT_TRUE(all_finite(rig.logits(lanes)));
+    ASSERT_TRUE(lanes == 1 || !same_bits(rig.logits_of(1), alone)) << "tokens make no difference";
+    EXPECT_TRUE(same_bits(rig.logits(1), alone)) << "lane 0 differs among " << lanes;
+    for (int repeat = 1; repeat < 300; ++repeat) {
+      ASSERT_EQ(run(lanes), first) << "repeat " << repeat << " of " << lanes << " lanes";
+    }
+    fmt::print("{}, {} lanes: {:016x}\n", device->name(), lanes, first);
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::testing

@@ -1,0 +1,205 @@
+// What is decided from a checkpoint's headers: its configuration, and the plan of memory.
+#include <limits>
+
+#include "engine/support.h"
+#include "models/layout.h"
+#include "support/targets.h"
+
+namespace lockstep::testing {
+namespace {
+
+using ::testing::ElementsAre;
+using enum Mixer;
+
+TEST(Config, IsTheSameFromAFolderAndFromItsGguf) {
+  for (const auto open : {pocket_folder, pocket_gguf}) {
+    const ModelConfig config = read_config(*open());
+    EXPECT_THAT(config.layers, ElementsAre(kGatedDelta, kGatedDelta, kGatedDelta, kAttention));
+    EXPECT_EQ(config.vocabulary, 2048);
+    EXPECT_EQ(config.attention.input_width(), 4 * 512 + 2 * 2 * 256);
+    EXPECT_EQ(config.gated_delta.value_heads, 6);
+    EXPECT_EQ(config.rotation.pairs, 32);
+    EXPECT_EQ(config.rotation.base, 1e7);
+    EXPECT_TRUE(config.tied);
+  }
+}
+
+TEST(Config, AListOfRecurrentLayersOverridesTheInterval) {
+  EditedCheckpoint edited(pocket_gguf());
+  edited.keys.set("qwen35.full_attention_interval", int64_t{2});
+  EXPECT_THAT([&] { read_config(edited); }, fails_with("lacks the tensor blk.1.attn_q.weight"));
+  edited.keys.set("qwen35.attention.recurrent_layers", std::vector<int64_t>{1, 1, 1, 0, 0});
+  EXPECT_EQ(read_config(edited).count(kGatedDelta), 3);
+}
+
+TEST(Config, NamesAKeyThatIsOutOfRangeOrUnsupported) {
+  std::vector<std::pair<std::string, Metadata::Value>> wrong{
+      {"attention.layer_norm_rms_epsilon", std::numeric_limits<double>::quiet_NaN()},
+      {"attention.key_length", int64_t{80}},
+      {"attention.head_count", int64_t{5}},
+      {"attention.recurrent_layers", std::vector<int64_t>{1, 1}},
+      {"attention.sliding_window", int64_t{4096}},
+      {"attention.causal", int64_t{0}},
+      {"nextn_predict_layers", int64_t{5}},
+      {"expert_count", int64_t{8}},
+      {"rope.dimension_count", int64_t{63}},
+      {"rope.scaling.type", std::string("yarn")},
+      {"rope.scaling.factor", -1.0},
+      {"ssm.time_step_rank", int64_t{7}},
+      {"block_count", std::string("4")},
+  };
+  for (const char* key :
+       {"block_count", "context_length", "embedding_length", "feed_forward_length",
+        "full_attention_interval", "attention.head_count", "attention.head_count_kv",
+        "attention.key_length", "attention.value_length", "rope.dimension_count", "rope.freq_base",
+        "ssm.conv_kernel", "ssm.state_size", "ssm.group_count", "ssm.time_step_rank",
+        "ssm.inner_size"}) {
+    for (const int64_t value : {0L, -1L, (1L << 60) + 256}) wrong.emplace_back(key, value);
+  }
+  EditedCheckpoint edited(pocket_gguf());
+  for (const auto& [key, value] : wrong) {
+    edited.keys = edited.source->metadata();
+    edited.keys.set("qwen35." + key, value);
+    EXPECT_THAT([&] { read_config(edited); }, fails_with("qwen35." + key));
+  }
+}
+
+TEST(Config, NamesATensorThatIsMissingMisshapenOrUnknown) {
+  EditedCheckpoint edited(pocket_gguf());
+  const auto read = [&] { read_config(edited); };
+  for (const auto& [name, info] : edited.source->tensors()) {
+    if (name.starts_with("blk.4.")) continue;  // predicts further tokens
+    edited.infos.erase(name);
+    EXPECT_THAT(read, fails_with(name));
+    edited.infos[name] = {info.type, info.rows, 2 * info.columns};
+    EXPECT_THAT(read, fails_with(name));
+    edited.infos[name] = info;
+  }
+  for (const char* name : {"blk.3.attn_output.bias", "blk.40.attn_norm.weight", "output.bias"}) {
+    edited.infos[name] = {DType::kF32, 1, 256};
+    EXPECT_THAT(read, fails_with(name));
+    edited.infos.erase(name);
+  }
+}
+
+// The headers of Qwen3.5-27B.
+EditedCheckpoint headers_of_the_27b() {
+  EditedCheckpoint edited(pocket_gguf());
+  for (const auto& [key, value] : {std::pair{"block_count", 65},
+                                   {"embedding_length", 5120},
+                                   {"feed_forward_length", 17408},
+                                   {"attention.head_count", 24},
+                                   {"attention.head_count_kv", 4},
+                                   {"ssm.group_count", 16},
+                                   {"ssm.time_step_rank", 48},
+                                   {"ssm.inner_size", 6144}}) {
+    edited.keys.set(std::string("qwen35.") + key, int64_t{value});
+  }
+  ModelConfig config{.architecture = "qwen35",
+                     .vocabulary = 248320,
+                     .width = 5120,
+                     .feed_forward_width = 17408,
+                     .attention = {24, 4, 256, true},
+                     .gated_delta = {16, 48},
+                     .head_norms = true};
+  for (int i = 0; i < 64; ++i) config.layers.push_back(i % 4 == 3 ? kAttention : kGatedDelta);
+  edited.infos.clear();
+  for (const Layout::Entry& each : layout_of(config).tensors) {
+    edited.infos[each.name] = {each.packed ? DType::kIQ4_XS : DType::kF32, each.rows, each.columns};
+  }
+  return edited;
+}
+
+TEST(Config, CallsForThePublishedParametersOfThe27B) {
+  const Layout layout = layout_of(read_config(headers_of_the_27b()));
+  int64_t parameters = 0;
+  for (const Layout::Entry& each : layout.tensors) parameters += each.rows * each.columns;
+  EXPECT_EQ(layout.tensors.size(), 851);
+  EXPECT_EQ(parameters, 26'895'998'464);
+}
+
+class PlanTest : public DeviceTest {
+ protected:
+  MemoryPlan plan(const EngineOptions& options) { return plan_memory(device(), *pocket_, options); }
+  auto planning(const EngineOptions& options) {
+    return [this, options] { plan(options); };
+  }
+
+ private:
+  std::unique_ptr<Checkpoint> pocket_ = pocket_gguf();
+};
+
+TEST_P(PlanTest, TakesTheCacheThatItsLanesNeedAndNoMore) {
+  const MemoryPlan planned = plan({.lanes = 3, .context = 100, .kv = KvFormat::kF16});
+  EXPECT_EQ(planned.capacity.context, 100);
+  EXPECT_EQ(planned.capacity.pages, 6);
+  EXPECT_EQ(planned.kv_bytes, 3 * 128 * (2 * 2 * 256 * 2));
+  EXPECT_GE(planned.state_bytes, 3 * 3 * (6 * 128 * 128 * 4));
+}
+
+TEST_P(PlanTest, TheDefaultContextIsTheModelsOrTheLongestThatFits) {
+  EXPECT_EQ(plan({}).capacity.context, 262144);
+  const size_t enough = plan({.lanes = 2, .context = 1024}).total_bytes();
+  EXPECT_EQ(plan({.lanes = 2, .device_memory = enough}).capacity.context, 1024);
+  EXPECT_EQ(plan({.lanes = 2, .device_memory = enough - 1}).capacity.context, 960);
+}
+
+TEST_P(PlanTest, RefusesWhatDoesNotFitAndSaysWhatWould) {
+  const size_t enough = plan({.context = 1024}).total_bytes();
+  EXPECT_THAT(planning({.context = 1025, .device_memory = enough}),
+              fails_with("use --context 1024 or less"));
+  EXPECT_THAT(planning({.device_memory = plan({.context = 128}).total_bytes()}),
+              fails_with("use --context 128 or less"));
+  EXPECT_THAT(planning({.device_memory = 1 << 20}),
+              fails_with("--device-memory allows 1.0 MiB; use a smaller model"));
+  EXPECT_THAT(planning({.lanes = 64, .device_memory = enough}), fails_with("fewer lanes"));
+
+  const EditedCheckpoint large = headers_of_the_27b();
+  const EngineOptions terabytes{.lanes = 256, .context = 262144, .device_memory = SIZE_MAX};
+  EXPECT_THAT([&] { Engine(device(), large, terabytes); }, fails_with(device().name() + " has"));
+}
+
+TEST_P(PlanTest, RefusesOptionsOutOfRange) {
+  EXPECT_THAT(planning({.context = 262145}), fails_with("longer than the 262144"));
+  EXPECT_THAT(planning({.context = -1}), fails_with("context is -1"));
+  EXPECT_THAT(planning({.lanes = 0}), fails_with("lanes is 0"));
+  EXPECT_THAT(planning({.lanes = kMaxLanes + 1}), fails_with("lanes is 257"));
+  EXPECT_THAT(planning({.step_rows = 100}), fails_with("step rows is 100"));
+  EXPECT_THAT(planning({.tokens = 2049}), fails_with("the tokenizer has 2049 tokens"));
+}
+
+// A device's costs, with the memory of a large card.
+class RoomyDevice : public Device {
+ public:
+  explicit RoomyDevice(Device& inner) : inner_(inner) {}
+
+  size_t free_memory() const override { return size_t{80} << 30; }
+
+  std::string name() const override { return inner_.name(); }
+  std::vector<RouteInfo> routes() const override { return inner_.routes(); }
+  int preferred_rows() const override { return inner_.preferred_rows(); }
+  size_t used_memory() const override { return inner_.used_memory(); }
+  size_t weight_bytes(const TensorInfo& of) const override { return inner_.weight_bytes(of); }
+  size_t overhead_bytes(const Capacity& of) const override { return inner_.overhead_bytes(of); }
+  double measure_bandwidth() override { return inner_.measure_bandwidth(); }
+  std::unique_ptr<Backend> open(const Capacity& capacity) override { return inner_.open(capacity); }
+
+ private:
+  Device& inner_;
+};
+
+TEST_P(PlanTest, The27BNeedsLittleBesideItsWeightsStateAndCache) {
+  const RoomyDevice roomy(device());
+  const MemoryPlan planned =
+      plan_memory(roomy, headers_of_the_27b(), {.lanes = 8, .context = 8192, .kv = KvFormat::kF16});
+  EXPECT_EQ(planned.kv_bytes, size_t{8} * 8192 * (64 << 10));
+  // What the back end itself takes is its own to bound.
+  const size_t values =
+      (planned.working_bytes - roomy.overhead_bytes(planned.capacity)) / kBytesPerActivation;
+  EXPECT_LT(values * sizeof(float), 250'000'000);
+}
+
+LOCKSTEP_ON_EVERY_TARGET(PlanTest);
+
+}  // namespace
+}  // namespace lockstep::testing

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "support/data.h"
+#include "support/values.h"
+
+namespace lockstep::testing {
+
+inline constexpr int kPocketTokens = 2040;  // of its 2048 logits
+
+inline std::unique_ptr<Checkpoint> pocket_folder() { return Checkpoint::open(pocket() / "target"); }
+inline std::unique_ptr<Checkpoint> pocket_gguf() {
+  return Checkpoint::open(pocket() / "pocket-IQ4_XS.gguf");
+}
+
+inline std::vector<Token> random_tokens(Random& random, int count) {
+  std::vector<Token> tokens(count);
+  for (Token& token : tokens) token = static_cast<Token>(random() % kPocketTokens);
+  return tokens;
+}
+
+// Matches a function that fails with a message that holds `text`.
+inline auto fails_with(const std::string& text) {
+  return ::testing::ThrowsMessage<Error>(::testing::HasSubstr(text));
+}
+
+// All that a listener hears.
+struct Recording : Listener {
+  std::vector<int> progress;
+  std::vector<Draw> scored;
+  std::vector<Draw> reply;
+  std::optional<Finish> finish;
+  int rounds = 0;
+  size_t patience = SIZE_MAX;  // tokens, after which it ends the request
+
+  void on_prompt_progress(int tokens_read) override { progress.push_back(tokens_read); }
+  void on_prompt_token(const Draw& draw) override { scored.push_back(draw); }
+  bool on_token(const Draw& draw) override {
+    EXPECT_FALSE(finish);
+    reply.push_back(draw);
+    return reply.size() < patience;
+  }
+  void on_finish(Finish reason, int passes) override {
+    EXPECT_FALSE(finish);
+    finish = reason;
+    rounds = passes;
+  }
+};
+
+inline std::shared_ptr<Recording> submit(Engine& engine, const Request& request) {
+  auto recording = std::make_shared<Recording>();
+  engine.submit(request, recording);
+  return recording;
+}
+
+inline void drain(Engine& engine) {
+  while (!engine.idle()) engine.step();
+}
+
+inline std::shared_ptr<Recording> complete(Engine& engine, const Request& request) {
+  auto recording = submit(engine, request);
+  drain(engine);
+  return recording;
+}
+
+// A checkpoint whose headers a test may change.
+struct EditedCheckpoint : Checkpoint {
+  explicit EditedCheckpoint(std::unique_ptr<Checkpoint> from)
+      : source(std::move(from)), keys(source->metadata()), infos(source->tensors()) {}
+
+  const Metadata& metadata() const override { return keys; }
+  const std::map<std::string, TensorInfo, std::less<>>& tensors() const override { return infos; }
+  std::optional<std::string> companion(std::string_view /*file_name*/) const override { return {}; }
+  Tensor read(std::string_view name) const override {
+    const auto found = replaced.find(name);
+    return found == replaced.end() ? source->read(name) : found->second;
+  }
+
+  std::unique_ptr<Checkpoint> source;
+  Metadata keys;
+  std::map<std::string, TensorInfo, std::less<>> infos;
+  std::map<std::string, Tensor, std::less<>> replaced;
+};
+
+}  // namespace lockstep::testing
