@@ -411,15 +411,15 @@ TEST_P(SamplerTest, ARowWithNoFiniteLogitStillGivesAToken) {
 TEST_P(SamplerTest, PenaltiesFollowTheReply) {
   make({24, 21});
   const Values logits = random_logits();
-  check_every_truncation(20, [&] { return logits; }, penalised());
+  check_every_truncation(20, [&] { return Values(logits); }, penalised());
   // The same slots, whose new sequences must see nothing of the old.
   for (const auto penalty :
        {&Sampling::repetition_penalty, &Sampling::presence_penalty, &Sampling::frequency_penalty}) {
     Sequence sequence{.sampling = {}, .prompt = {1, 2, 2}};
     sequence.sampling.*penalty = 1.7F;
-    check_every_truncation(6, [&] { return logits; }, sequence);
+    check_every_truncation(6, [&] { return Values(logits); }, sequence);
   }
-  check_every_truncation(2, [&] { return logits; });
+  check_every_truncation(2, [&] { return Values(logits); });
 }
 
 TEST_P(SamplerTest, PenaltiesComeBeforeTheBias) {
