@@ -4,6 +4,7 @@
 #include <spdlog/sinks/stdout_color_sinks.h>
 
 #include <array>
+#include <cstdlib>
 #include <memory>
 
 namespace lockstep::log {
@@ -11,7 +12,10 @@ namespace {
 
 spdlog::logger& logger() {
   static spdlog::logger instance = [] {
-    spdlog::logger made("lockstep", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
+    const char* no_color = std::getenv("NO_COLOR");
+    const auto mode =
+        no_color && *no_color ? spdlog::color_mode::never : spdlog::color_mode::automatic;
+    spdlog::logger made("lockstep", std::make_shared<spdlog::sinks::stderr_color_sink_mt>(mode));
     made.set_pattern("%^%l%$: %v");
     return made;
   }();

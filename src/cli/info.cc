@@ -42,13 +42,13 @@ Table architecture_table(const InfoReport& report) {
                              config.feed_forward_width)},
       {"vocabulary",
        fmt::format("{}, {} embedding", config.vocabulary, config.tied ? "tied" : "untied")},
-      {"attention", fmt::format("in {} layers: {} query and {} KV heads of {}",
+      {"attention", fmt::format("layers: {}, with {} query and {} KV heads of {}",
                                 config.count(Mixer::kAttention), config.attention.query_heads,
                                 config.attention.kv_heads, config.attention.head_size)}};
   if (const int layers = config.count(Mixer::kGatedDelta); layers > 0) {
     const GatedDeltaShape& shape = config.gated_delta;
     table.push_back({"gated delta",
-                     fmt::format("in {} layers: {} key and {} value heads of {}", layers,
+                     fmt::format("layers: {}, with {} key and {} value heads of {}", layers,
                                  shape.key_heads, shape.value_heads, GatedDeltaShape::kHeadSize)});
   }
   return table;

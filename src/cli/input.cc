@@ -42,7 +42,11 @@ std::string read_text(std::FILE* file, std::string_view name, size_t most_bytes)
   std::string text;
   text.reserve(bytes.size());
   for (size_t i = bytes.starts_with(kMark) ? kMark.size() : 0; i < bytes.size(); ++i) {
-    if (bytes[i] != '\r' || bytes[i + 1] != '\n') text += bytes[i];
+    if (bytes[i] != '\r') {
+      text += bytes[i];
+    } else if (bytes[i + 1] != '\n') {
+      text += '\n';
+    }
   }
   return text;
 }

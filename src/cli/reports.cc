@@ -26,7 +26,7 @@ Setup::Setup(const Settings& settings, const ModelFiles& files, const Device& lo
 void print_setup(const Setup& setup) {
   const MemoryPlan& plan = setup.plan;
   print_table(
-      {{"model", fmt::format("{}, {}, loaded in {:.1f} s", setup.path,
+      {{"model", fmt::format("{}, {}, loaded in {:.2f} s", setup.path,
                              format_bytes(setup.file_bytes), setup.load_seconds)},
        {"device", fmt::format("{}, {} in use", setup.device, format_bytes(setup.used_bytes))},
        {"plan", fmt::format("context {}, lanes {}, prefill chunk {}, {} KV", plan.capacity.context,

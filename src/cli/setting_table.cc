@@ -100,7 +100,7 @@ std::vector<Setting> make_table() {
        "End the reply before this text; may be repeated"},
 
       {"temperature", kRun, one(&S::temperature, real_number(0, 100)),
-       "0 takes the likeliest token. This and the next six default to the model's own"},
+       "0 takes the likeliest token (all sampling defaults are the model's own)"},
       {"top-k", kRun, one(&S::top_k, whole_number(0, kMostTokens)),
        "Draw from the N likeliest tokens; 0 is all"},
       {"top-p", kRun, one(&S::top_p, real_number(0, 1)),
