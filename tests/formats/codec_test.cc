@@ -93,8 +93,8 @@ TEST(Encode, Q8IsWithinHalfAStep) {
 // On Gaussian values llama-quantize leaves 0.0761 with IQ4_NL and 0.0767 with IQ4_XS.
 TEST(Encode, Iq4ErrorIsSmallAtEverySize) {
   for (const float deviation : {0.005F, 0.02F, 1.0F, 1000.0F}) {
-    EXPECT_LT(relative_error(DType::kIQ4_NL, gaussian(deviation)), 0.075) << deviation;
-    EXPECT_LT(relative_error(DType::kIQ4_XS, gaussian(deviation)), 0.075) << deviation;
+    EXPECT_LT(relative_error(DType::kIQ4_NL, gaussian(deviation)), 0.0761) << deviation;
+    EXPECT_LT(relative_error(DType::kIQ4_XS, gaussian(deviation)), 0.0767) << deviation;
   }
 }
 
