@@ -132,11 +132,11 @@ bool all_finite(std::span<const float> values) {
   return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
 }
 
-// Mostly one token for each of the first slots, so that their positions drift apart.
-std::vector<Feed> random_feeds(Random& random, int lanes) {
+// One token for each of the first slots. In a ragged step some get more, so positions drift apart.
+std::vector<Feed> random_feeds(Random& random, int lanes, bool ragged) {
   std::vector<Feed> feeds(lanes);
   for (int slot = 0; slot < lanes; ++slot) {
-    feeds[slot] = {slot, random_tokens(random, random() % 8 == 0 ? 3 : 1)};
+    feeds[slot] = {slot, random_tokens(random, ragged && random() % 4 == 0 ? 3 : 1)};
   }
   return feeds;
 }
@@ -157,7 +157,7 @@ void check_lane_among_others(Rig& rig) {
   for (const int others : {2, 3, 7, 8, 15, 16, 31, 32}) {
     rig.restart(others);
     for (size_t step = 0; step < own.size(); ++step) {
-      std::vector<Feed> feeds = random_feeds(random, others);
+      std::vector<Feed> feeds = random_feeds(random, others, step != 1);
       const int place = static_cast<int>(random() % (others + 1));
       feeds.insert(feeds.begin() + place, {others, own[step]});
       rig.run(feeds);
@@ -180,15 +180,15 @@ TEST_P(ExactnessTest, ALanesLogitsAreTheSameAloneAndAmongOthers) {
   }
 }
 
-// On CUDA, the steps that repeat a size are replayed from a graph.
+// On CUDA, a step with one row for each lane is replayed from a graph.
 TEST_P(ExactnessTest, StepsIntoPoisonedActivationsEqualEagerSteps) {
   const auto eager_device = open_device(
       GetParam().cuda ? DeviceOptions{.routes_off = {"graphs", "overlap"}} : DeviceOptions{});
   Rig eager(*eager_device, *pocket_gguf(), KvFormat::kQ8);
   Rig poisoned(device(), *pocket_gguf(), KvFormat::kQ8);
   Random random(2);
-  for (const int lanes : {33, 1, 1, 1, 8, 7, 8, 5, 1, 20, 17, 33, 2, 1}) {
-    const std::vector<Feed> feeds = random_feeds(random, lanes);
+  for (const int lanes : {33, 1, 1, 1, 8, 7, 8, 5, 1, 20, 17, 33, 32, 32, 2, 1}) {
+    const std::vector<Feed> feeds = random_feeds(random, lanes, lanes == 33);
     eager.run(feeds);
     poisoned.poison();
     poisoned.run(feeds);

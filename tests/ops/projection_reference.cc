@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
+#include <numeric>
 
 #include "formats/codec.h"
 
@@ -10,6 +12,8 @@ namespace {
 
 constexpr size_t kGroup = 32;  // values that may share a scale
 constexpr double kFp32Rounding = 0x1p-23;
+constexpr double kFp16Rounding = 1e-3;         // of an operand and of a weight, together
+constexpr double kHalfOf8BitStep = 1.0 / 254;  // of a group's largest: 1e-2 of a normal deviation
 
 std::vector<float> decode_row(const Tensor& weights, int64_t row) {
   std::vector<float> values(weights.columns);
@@ -17,26 +21,34 @@ std::vector<float> decode_row(const Tensor& weights, int64_t row) {
   return values;
 }
 
-std::vector<double> group_squares(std::span<const float> values) {
-  std::vector<double> sums((values.size() + kGroup - 1) / kGroup);
-  for (size_t i = 0; i < values.size(); ++i) sums[i / kGroup] += double{values[i]} * values[i];
-  return sums;
+std::span<const float> group_at(std::span<const float> values, size_t first) {
+  return values.subspan(first, std::min(kGroup, values.size() - first));
 }
 
 double dot(std::span<const float> a, std::span<const float> b) {
-  double sum = 0;
-  for (size_t i = 0; i < a.size(); ++i) sum += double{a[i]} * b[i];
-  return sum;
+  return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0, std::plus{},
+                               std::multiplies<double>{});
 }
 
-// The size that a dot product has when its terms' signs are random.
-double typical_dot(std::span<const double> a_squares, std::span<const double> b_squares,
-                   size_t columns) {
-  double sum = 0;
-  for (size_t group = 0; group < a_squares.size(); ++group) {
-    sum += a_squares[group] * b_squares[group] / std::min(kGroup, columns - group * kGroup);
+std::vector<double> group_squares(std::span<const float> values) {
+  std::vector<double> sums;
+  for (size_t first = 0; first < values.size(); first += kGroup) {
+    sums.push_back(dot(group_at(values, first), group_at(values, first)));
   }
-  return std::sqrt(sum);
+  return sums;
+}
+
+// For each group, the square of what rounding typically does to one of its values, at worst.
+std::vector<double> squared_errors(std::span<const float> values, bool to_8_bits) {
+  std::vector<double> squares;
+  for (size_t first = 0; first < values.size(); first += kGroup) {
+    const auto group = group_at(values, first);
+    const auto [least, most] = std::ranges::minmax(group);
+    const double error = to_8_bits ? kHalfOf8BitStep * std::max(-least, most)
+                                   : kFp16Rounding * std::sqrt(dot(group, group) / group.size());
+    squares.push_back(error * error);
+  }
+  return squares;
 }
 
 }  // namespace
@@ -44,18 +56,20 @@ double typical_dot(std::span<const double> a_squares, std::span<const double> b_
 void ProjectionReference::append_products(const Tensor& weights, const Matrix& x,
                                           ExpectedRows& rows) const {
   const size_t first = rows[0].size();
-  std::vector<std::vector<double>> x_squares(x.rows());
+  const bool to_8_bits = !cuda_ && traits(weights.type).block_values > 1;
+  std::vector<std::vector<double>> x_errors(x.rows());
   for (int row = 0; row < x.rows(); ++row) {
     rows[row].resize(first + weights.rows);
-    x_squares[row] = group_squares(x.row(row));
+    x_errors[row] = squared_errors(x.row(row), to_8_bits);
   }
-  const double relative = rounding(traits(weights.type).block_values > 1);
   for (int64_t out = weights.rows - 1; out >= 0; out -= stride_) {
     const std::vector<float> w = decode_row(weights, out);
     const std::vector<double> w_squares = group_squares(w);
     for (int row = 0; row < x.rows(); ++row) {
-      rows[row][first + out] = {dot(w, x.row(row)),
-                                relative * typical_dot(w_squares, x_squares[row], w.size())};
+      // The terms' errors are independent, so their squares add.
+      const double variance =
+          std::inner_product(w_squares.begin(), w_squares.end(), x_errors[row].begin(), 0.0);
+      rows[row][first + out] = {dot(w, x.row(row)), std::sqrt(variance)};
     }
   }
 }
@@ -68,7 +82,8 @@ void ProjectionReference::round_as_operand(std::span<Expected> row) const {
     for (const Expected& each : group) largest = std::max(largest, std::abs(each.value));
     for (Expected& each : group) {
       if (each.slack < 0) continue;
-      each.slack += kFinestStep + (cuda_ ? rounding(false) * std::abs(each.value) : largest / 254);
+      each.slack +=
+          kFinestStep + (cuda_ ? kFp16Rounding * std::abs(each.value) : kHalfOf8BitStep * largest);
     }
   }
 }
@@ -118,7 +133,7 @@ ExpectedRows ProjectionReference::look_up(const Tensor& table, const Matrix& tok
     const std::vector<double> squares = group_squares(values);
     auto& row = rows.emplace_back();
     for (size_t i = 0; i < values.size(); ++i) {
-      row.push_back({values[i], 1e-3 * std::sqrt(squares[i / kGroup] / kGroup)});
+      row.push_back({values[i], kFp16Rounding * std::sqrt(squares[i / kGroup] / kGroup)});
     }
   }
   return rows;

@@ -45,7 +45,6 @@ class ProjectionReference {
   static ExpectedRows add(ExpectedRows rows, const Matrix& addend);
 
  private:
-  double rounding(bool quantised) const { return quantised && !cuda_ ? 1e-2 : 1e-3; }
   void append_products(const Tensor& weights, const Matrix& x, ExpectedRows& rows) const;
   void round_as_operand(std::span<Expected> row) const;
 
