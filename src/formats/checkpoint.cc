@@ -49,7 +49,7 @@ std::optional<std::filesystem::path> folder_of(const std::filesystem::path& path
   std::error_code ignored;
   if (std::filesystem::is_directory(path, ignored)) return path;
   if (!has_extension(path, ".safetensors") || !is_present(path)) return {};
-  const auto folder = path.has_parent_path() ? path.parent_path() : ".";
+  auto folder = path.has_parent_path() ? path.parent_path() : ".";
   if (!is_present(folder / "config.json")) {
     fail("{} holds weights alone: it needs config.json and the tokenizer's files beside it",
          path.string());

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 #include <type_traits>
 
 #include "base/numbers.h"
@@ -50,7 +49,7 @@ class Cursor {
       return std::string(take(read<uint64_t>()));
     } else {
       T value;
-      std::memcpy(&value, take(sizeof value).data(), sizeof value);
+      take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
       return value;
     }
   }
