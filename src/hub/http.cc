@@ -71,7 +71,7 @@ class Transfer {
 
   // An exception must not pass through libcurl, so it waits here until the transfer has stopped.
   template <class Work>
-  bool guarded(Work work) {
+  bool guarded(const Work& work) {
     try {
       work();
     } catch (...) {
