@@ -25,7 +25,7 @@ lockstep_test(formats lockstep_formats nlohmann_json::nlohmann_json)
 lockstep_test(text lockstep_text)
 lockstep_test(ops test_support)
 lockstep_test(engine lockstep_engine lockstep_text test_support nlohmann_json::nlohmann_json)
-lockstep_test(chat lockstep_chat test_support)
+lockstep_test(chat lockstep_chat)
 
 # Small programs through which the Python tests compare a part with its outside oracle.
 file(GLOB probes CONFIGURE_DEPENDS probes/*.cc)

@@ -127,12 +127,12 @@ ChatModel::~ChatModel() = default;
 bool ChatModel::has_template() const { return template_->usable(); }
 
 PreparedRequest ChatModel::prepare(const ChatRequest& request) const {
-  PreparedRequest prepared = {
-      .request = {.max_tokens = request.max_tokens.value_or(std::numeric_limits<int>::max()),
-                  .stop_tokens = stop_tokens_,
-                  .score_prompt = request.score_prompt},
-      .stop_strings = checked_stop_strings(request.stop_strings),
-  };
+  // Member by member: GCC 12 destroys a nested aggregate twice if a later initialiser throws.
+  PreparedRequest prepared;
+  prepared.stop_strings = checked_stop_strings(request.stop_strings);
+  prepared.request.max_tokens = request.max_tokens.value_or(std::numeric_limits<int>::max());
+  prepared.request.stop_tokens = stop_tokens_;
+  prepared.request.score_prompt = request.score_prompt;
   bool thinking = true;  // plain continuation wants no presence penalty either
   if (const auto* conversation = std::get_if<Conversation>(&request.prompt)) {
     Prompt prompt = template_->render(*conversation);

@@ -1,6 +1,7 @@
 #include "text/bpe.h"
 
 #include <algorithm>
+#include <bit>
 #include <functional>
 #include <numeric>
 #include <string>
@@ -12,6 +13,7 @@ namespace lockstep {
 namespace {
 
 constexpr Token kNoToken = -1;
+constexpr size_t kMaxSlots = 8192;
 
 using TokenIndex = std::unordered_map<std::string_view, Token>;
 
@@ -133,13 +135,25 @@ const Bpe::Merge* Bpe::find_merge(Token left, Token right) const {
 }
 
 void Bpe::encode(std::span<const std::string_view> words, std::vector<Token>& out) const {
+  // Words repeat, so each slot remembers where the tokens of its latest word are.
+  struct Seen {
+    std::string_view word;
+    size_t begin = 0;
+    size_t end = 0;
+  };
+  std::vector<Seen> slots(std::bit_ceil(std::min(words.size(), kMaxSlots)));
   Word merger(*this);
   for (const std::string_view word : words) {
-    if (const Token whole = find_token(whole_words_, word); whole != kNoToken) {
+    Seen& seen = slots[std::hash<std::string_view>()(word) & (slots.size() - 1)];
+    const size_t begin = out.size();
+    if (seen.word == word) {
+      for (size_t i = seen.begin; i < seen.end; ++i) out.push_back(out[i]);
+    } else if (const Token whole = find_token(whole_words_, word); whole != kNoToken) {
       out.push_back(whole);
     } else {
       merger.encode(word, out);
     }
+    seen = {word, begin, out.size()};
   }
 }
 
