@@ -31,7 +31,7 @@ class AddedTokens {
       entries_.push_back({bytes, id, kind == TokenKind::kControl});
       starts_[static_cast<uint8_t>(bytes[0])] = true;
     }
-    std::ranges::stable_sort(entries_, {}, &Entry::spelling);
+    std::ranges::sort(entries_, {}, [](const Entry& e) { return std::pair(e.spelling, e.token); });
     const auto repeats = std::ranges::unique(entries_, {}, &Entry::spelling);
     entries_.erase(repeats.begin(), repeats.end());
   }

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <map>
+#include <span>
 #include <vector>
 
 #include "base/error.h"
@@ -42,6 +44,13 @@ using CodePoints = std::vector<utf8proc_int32_t>;
 
 int combining_class(utf8proc_int32_t code) { return utf8proc_get_property(code)->combining_class; }
 
+// By class, and within a class in the order that they came.
+void sort_marks(std::span<utf8proc_int32_t> marks) {
+  std::multimap<int, utf8proc_int32_t> by_class;
+  for (const utf8proc_int32_t mark : marks) by_class.emplace(combining_class(mark), mark);
+  std::ranges::transform(by_class, marks.begin(), [](const auto& entry) { return entry.second; });
+}
+
 // utf8proc_map() would do this too, but it sorts a run of marks in quadratic time.
 void decompose(std::string_view text, CodePoints& codes) {
   codes.clear();
@@ -56,7 +65,7 @@ void decompose(std::string_view text, CodePoints& codes) {
   }
   for (auto run = codes.begin(); run != codes.end();) {
     const auto end = std::ranges::find(run, codes.end(), 0, combining_class);
-    if (end - run > 1) std::ranges::stable_sort(run, end, {}, combining_class);
+    if (end - run > 1) sort_marks({run, end});
     run = end == codes.end() ? end : end + 1;
   }
 }
