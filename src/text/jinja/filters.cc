@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <numeric>
+#include <set>
 
 #include "base/log.h"
 #include "text/jinja/builtins.h"
@@ -180,13 +180,13 @@ List sort_keys(const Value& subject, const Value& case_sensitive, const Value& p
 List sorted(const Value& subject, bool reverse, const Value& case_sensitive, const Value& path) {
   const List items = subject.items();
   const List keys = sort_keys(items, case_sensitive, path);
-  std::vector<size_t> order(items.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](size_t left, size_t right) {
+  const auto precedes = [&](size_t left, size_t right) {
     const auto ordering = compare(keys[left], keys[right]);
-    if (ordering == std::partial_ordering::unordered) fail("cannot sort what is not a number");
     return reverse ? ordering > 0 : ordering < 0;
-  });
+  };
+  // A multiset keeps equal items in order, and is safe with keys such as NaN that have no order.
+  std::multiset<size_t, decltype(precedes)> order(precedes);
+  for (size_t index = 0; index < items.size(); ++index) order.insert(index);
   List results;
   for (const size_t index : order) results.append(items[index]);
   return results;

@@ -92,8 +92,7 @@ const Value& format_argument(std::string_view field, const Arguments& arguments,
     if (name == field) return value;
   }
   size_t place = field.empty() ? next++ : kNotFound;
-  const char* end = field.data() + field.size();
-  if (std::from_chars(field.data(), end, place).ptr != end ||
+  if (std::from_chars(field.begin(), field.end(), place).ptr != field.end() ||
       place >= arguments.positional.size()) {
     fail("format() supports only {{}}, {{0}} and {{name}}, each with its argument");
   }

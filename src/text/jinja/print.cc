@@ -2,8 +2,8 @@
 
 #include <utf8proc.h>
 
-#include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "text/jinja/limits.h"
 #include "text/jinja/operators.h"
@@ -136,9 +136,11 @@ class JsonWriter {
     std::vector<const Dict::Entry*> entries;
     for (const Dict::Entry& entry : dict.entries()) entries.push_back(&entry);
     if (style_.sort_keys) {
-      std::stable_sort(entries.begin(), entries.end(), [](const auto* left, const auto* right) {
+      const auto precedes = [](const Dict::Entry* left, const Dict::Entry* right) {
         return compare(left->first, right->first) < 0;
-      });
+      };
+      const std::multiset sorted(entries.begin(), entries.end(), precedes);
+      entries.assign(sorted.begin(), sorted.end());
     }
     write_group("{", "}", entries.size(), level, [&](size_t i) {
       const auto& [key, value] = *entries[i];
