@@ -3,15 +3,14 @@
 #include <algorithm>
 
 #include "backends/cpu/kernels.h"
-#include "backends/cpu/memory.h"
 
 namespace lockstep::cpu {
 
 // An odd number of cache lines to a row keeps a column from falling into one set of the cache.
-HostRows::HostRows(int rows, int width)
+HostRows::HostRows(HugeArena& arena, int rows, int width)
     : width_(width),
       pitch_(round_up(width, kGroup) + 64 / sizeof(float)),
-      values_(make_buffer<float>(rows * pitch_)) {}
+      values_(arena.allocate<float>(rows * pitch_)) {}
 
 void HostRows::write(std::span<const float> values) {
   for (size_t i = 0; i < values.size() / width_; ++i) {
@@ -26,11 +25,11 @@ std::vector<float> HostRows::read(int rows) const {
   return values;
 }
 
-HostOperand::HostOperand(const Kernels& kernels, int rows, int width)
+HostOperand::HostOperand(const Kernels& kernels, HugeArena& arena, int rows, int width)
     : kernels_(kernels),
       groups_(divide_up(width, kGroup)),
-      floats_(rows, width),
-      quantized_(make_buffer<QuantizedGroup>(place(round_up(rows, kBand), 0))) {}
+      floats_(arena, rows, width),
+      quantized_(arena.allocate<QuantizedGroup>(place(round_up(rows, kBand), 0))) {}
 
 void HostOperand::write(std::span<const float> values) {
   floats_.write(values);

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "backends/cpu/memory.h"
 #include "backends/cpu/tiles.h"
 #include "ops/activations.h"
 
@@ -23,7 +24,7 @@ struct QuantizedGroup {
 // Zeros fill each row to a whole group, so that kernels have no remainders.
 class HostRows final : public Rows {
  public:
-  HostRows(int rows, int width);
+  HostRows(HugeArena& arena, int rows, int width);
 
   void write(std::span<const float> values) override;
   std::vector<float> read(int rows) const override;
@@ -43,7 +44,10 @@ class HostRows final : public Rows {
 // floats() calls Kernels::quantize.
 class HostOperand final : public Operand {
  public:
-  HostOperand(const Kernels& kernels, int rows, int width);
+  // From a group to the next of its row. The spare place spreads them over the cache's sets.
+  static constexpr size_t kGroupPitch = kBand + 1;
+
+  HostOperand(const Kernels& kernels, HugeArena& arena, int rows, int width);
 
   void write(std::span<const float> values) override;
   std::vector<float> read(int rows) const override { return floats_.read(rows); }
@@ -61,11 +65,8 @@ class HostOperand final : public Operand {
   void copy_row(int row, const HostOperand& source, int source_row);
 
  private:
-  // The spare place spreads the groups of one row over the cache's sets.
-  static constexpr size_t kBandPitch = kBand + 1;
-
   size_t place(size_t row, size_t index) const {
-    return (row / kBand * groups_ + index) * kBandPitch + row % kBand;
+    return (row / kBand * groups_ + index) * kGroupPitch + row % kBand;
   }
 
   const Kernels& kernels_;

@@ -31,10 +31,11 @@ class HostBackend final : public Backend {
       : context_{kernels, capacity, ThreadPool(threads)} {}
 
   std::unique_ptr<Rows> make_rows(int rows, int width) override {
-    return std::make_unique<HostRows>(rows, width);
+    return std::make_unique<HostRows>(context_.arena, rows, width);
   }
   std::unique_ptr<Operand> make_operand(int width) override {
-    return std::make_unique<HostOperand>(context_.kernels, context_.capacity.rows, width);
+    return std::make_unique<HostOperand>(context_.kernels, context_.arena, context_.capacity.rows,
+                                         width);
   }
   std::unique_ptr<Projection> make_projection(std::span<const Tensor> parts,
                                               std::span<const float> bias) override {
@@ -108,7 +109,7 @@ class HostDevice final : public Device {
   size_t free_memory() const override { return available_memory(); }
   size_t used_memory() const override { return resident_memory(); }
   size_t weight_bytes(const TensorInfo& matrix) const override {
-    return WeightArena::cost(Matrix::packed_bytes(matrix));
+    return HugeArena::cost(Matrix::packed_bytes(matrix));
   }
   // Norms and padding; and a stack and the sampler's scratch, for each thread.
   size_t overhead_bytes(const Capacity& /*capacity*/) const override {
@@ -119,8 +120,8 @@ class HostDevice final : public Device {
     using Clock = std::chrono::steady_clock;
     constexpr size_t kPiece = kMebibyte / sizeof(float);
     const size_t pieces = std::clamp<size_t>(available_memory() / 2 / kMebibyte, 1, 1024);
-    const auto buffer = WeightArena().allocate(pieces * kMebibyte);
-    auto* values = reinterpret_cast<float*>(buffer.get());
+    const auto buffer = HugeArena().allocate<float>(pieces * kPiece);
+    float* values = buffer.get();
     ThreadPool pool(threads_);
     // Pages that were never written all map to the same page of zeros.
     pool.for_each(pieces, [&](int64_t i, int) { std::fill_n(values + i * kPiece, kPiece, 1.0F); });

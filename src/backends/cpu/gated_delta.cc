@@ -10,8 +10,8 @@ class HostGatedDelta final : public HostOp<GatedDelta> {
   HostGatedDelta(Context& context, const GatedDeltaSpec& spec)
       : HostOp(context),
         spec_(spec),
-        states_(make_buffer<DeltaState>(static_cast<size_t>(context.capacity.slots) *
-                                        spec.shape.value_heads)) {
+        states_(context.arena.allocate<DeltaState>(static_cast<size_t>(context.capacity.slots) *
+                                                   spec.shape.value_heads)) {
     constexpr int kTaps = GatedDeltaShape::kConvTaps;
     const int channels = spec.shape.conv_channels();
     for (int i = 0; i < channels * kTaps; ++i) {

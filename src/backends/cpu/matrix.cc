@@ -70,8 +70,8 @@ void pack_strip(const Tensor& tensor, int64_t strip, std::byte* packed) {
 
 }  // namespace
 
-Matrix::Matrix(const Tensor& tensor, WeightArena& arena, ThreadPool& pool)
-    : info_(tensor), data_(arena.allocate(packed_bytes(tensor))) {
+Matrix::Matrix(const Tensor& tensor, HugeArena& arena, ThreadPool& pool)
+    : info_(tensor), data_(arena.allocate<std::byte>(packed_bytes(tensor))) {
   visit_block(type(), [&]<class Block>(const Block*) {
     pool.for_each(strips(),
                   [&](int64_t strip, int) { pack_strip<Block>(tensor, strip, data_.get()); });

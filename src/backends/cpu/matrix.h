@@ -12,7 +12,7 @@ namespace lockstep::cpu {
 // A weight matrix in tiles. Rows of zeros fill its last strip.
 class Matrix {
  public:
-  Matrix(const Tensor& tensor, WeightArena& arena, ThreadPool& pool);
+  Matrix(const Tensor& tensor, HugeArena& arena, ThreadPool& pool);
 
   static size_t packed_bytes(const TensorInfo& info);
 

@@ -72,7 +72,7 @@ std::shared_ptr<std::byte[]> map_zeros(size_t bytes) {
   return {static_cast<std::byte*>(start), [bytes](std::byte* data) { munmap(data, bytes); }};
 }
 
-std::shared_ptr<std::byte[]> WeightArena::allocate(size_t bytes) {
+std::shared_ptr<std::byte[]> HugeArena::allocate_bytes(size_t bytes) {
   bytes = round_up(bytes, kCacheLine);
   if (bytes > left_) {
     left_ = std::max(bytes, kChunk) + kHugePage;

@@ -14,8 +14,8 @@ std::shared_ptr<T[]> make_buffer(size_t count) {
   return std::reinterpret_pointer_cast<T[]>(map_zeros(count * sizeof(T)));
 }
 
-// Lays matrices one after another in huge pages: many are too small to fill one alone.
-class WeightArena {
+// Lays buffers one after another in huge pages: many are too small to fill one alone.
+class HugeArena {
  public:
   static constexpr size_t kHugePage = size_t{2} << 20;
 
@@ -23,10 +23,15 @@ class WeightArena {
   static constexpr size_t cost(size_t bytes) { return bytes + bytes / (kChunk / kHugePage / 2); }
 
   // Zeros, aligned to a cache line. They may outlive the arena.
-  std::shared_ptr<std::byte[]> allocate(size_t bytes);
+  template <class T>
+  std::shared_ptr<T[]> allocate(size_t count) {
+    return std::reinterpret_pointer_cast<T[]>(allocate_bytes(count * sizeof(T)));
+  }
 
  private:
   static constexpr size_t kChunk = size_t{1} << 30;
+
+  std::shared_ptr<std::byte[]> allocate_bytes(size_t bytes);
 
   std::shared_ptr<std::byte[]> chunk_;
   void* next_ = nullptr;

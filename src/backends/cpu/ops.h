@@ -14,7 +14,7 @@ struct Context {
   const Kernels& kernels;
   Capacity capacity;
   ThreadPool pool;
-  WeightArena arena;
+  HugeArena arena;
 };
 
 template <class Interface>

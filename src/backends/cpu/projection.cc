@@ -16,10 +16,19 @@ void for_each_strip(ThreadPool& pool, int strips, int rows, const Task& task) {
   });
 }
 
+// A strip's results are spread over the rows, where the processor's own prefetcher cannot follow.
+void prefetch_strip(const HostRows& out, RowRange rows, int column) {
+  for (int row = rows.first; row < rows.first + rows.count; ++row) {
+    __builtin_prefetch(out.row(row) + column, 1, 2);
+    __builtin_prefetch(out.row(row) + column + kStrip / 2, 1, 2);
+  }
+}
+
 // Sets out = start + W x in the strip's columns, which begin at `column`. Row r starts from
 // start + r x start_pitch.
 void write_strip(const Kernels& kernels, const Matrix& weights, int strip, const HostOperand& x,
                  RowRange rows, const float* start, size_t start_pitch, HostRows& out, int column) {
+  prefetch_strip(out, rows, column);
   StripSums sums;
   kernels.multiply(weights, strip, x, rows, sums);
   const int count = std::min(kStrip, weights.rows() - strip * kStrip);
@@ -78,6 +87,7 @@ class HostGatedProjection final : public HostOp<GatedProjection> {
 
   void run(const Step& step, const Operand& x, Operand& out) override {
     for_each_strip(pool(), gate_.strips(), step.rows(), [&](int strip, RowRange rows) {
+      prefetch_strip(host(out).floats(), rows, strip * kStrip);
       StripSums gate;
       StripSums up;
       kernels().multiply(gate_, strip, host(x), rows, gate);
@@ -146,7 +156,7 @@ class HostHead final : public HostOp<Head> {
   HostHead(Context& context, const TokenTable& table)
       : HostOp(context),
         weights_(weights_of(table)),
-        wanted_(context.kernels, context.capacity.outputs, weights_.columns()) {}
+        wanted_(context.kernels, context.arena, context.capacity.outputs, weights_.columns()) {}
 
   void run(const Step& step, const Operand& x, Rows& logits) override {
     static constexpr float kNoBias[kStrip] = {};

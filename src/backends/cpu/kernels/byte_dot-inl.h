@@ -14,61 +14,72 @@
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 
-HWY_INLINE Words splat_quad(const int8_t* codes) {
-  float quad = 0;  // as a float, the broadcast is a plain load
-  std::memcpy(&quad, codes, sizeof quad);
-  return hn::BitCast(kU32, splat(quad));
+HWY_INLINE Words splat_quad(const QuantizedGroup& x, int quad) {
+  float bits = 0;  // as a float, the broadcast is a plain load
+  std::memcpy(&bits, x.codes + 4 * quad, sizeof bits);
+  return hn::BitCast(kU32, splat(bits));
 }
 
-// ByteDot holds kCount quads of levels below 2^kBits, with a row of weights in each lane. Called
-// with 4 x kCount codes within +-127, it gives each row's dot product with them.
+HWY_INLINE Words look_up(Words table, Words codes) {
+  return hn::BitCast(kU32, hn::TableLookupBytes(hn::BitCast(kU8, table), hn::BitCast(kU8, codes)));
+}
+
+// A ByteDot holds kCount quads of levels below 2^kBits, with a row of weights in each lane. Its
+// apply() gives their dot products with the codes of kRows groups, from quad `first` on.
+template <int kCount>
+struct Levels {
+  HWY_INLINE void set(int quad, Words values) { levels[quad] = values; }
+  HWY_INLINE void set(int quad, Words table, Words codes) { levels[quad] = look_up(table, codes); }
+
+  Words levels[kCount];
+};
+
 #if HWY_TARGET == HWY_AVX3
 
 template <int kBits, int kCount>
-class ByteDot {
- public:
-  HWY_INLINE void set(int quad, Words levels) { levels_[quad] = levels; }
-
-  HWY_INLINE Ints operator()(const int8_t* codes) const {
-    Ints sums = hn::Zero(kI32);
+struct ByteDot : Levels<kCount> {
+  template <int kRows>
+  HWY_INLINE void apply(const QuantizedGroup* x, int first, Ints (&sums)[kRows]) const {
     LOCKSTEP_UNROLL
-    for (int i = 0; i < kCount; ++i) {
+    for (Ints& sum : sums) sum = hn::Zero(kI32);
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kCount * kRows; ++i) {
+      const int quad = i / kRows;
       // Highway's target with VNNI asks for extensions that the first processors with it lack.
       asm("vpdpbusd %2, %1, %0"
-          : "+v"(sums.raw)
-          : "v"(levels_[i].raw), "v"(splat_quad(codes + 4 * i).raw));
+          : "+v"(sums[i % kRows].raw)
+          : "v"(this->levels[quad].raw), "v"(splat_quad(x[i % kRows], first + quad).raw));
     }
-    return sums;
   }
-
- private:
-  Words levels_[kCount];
 };
 
 #else
 
-// pair_products adds the products of two neighbouring bytes, in 16 bits. pair_sums adds two
-// neighbouring results, times a factor, in 32.
+// add_pairs adds the products of two neighbouring bytes, in 16 bits. widen adds two neighbouring
+// sums, times a factor, in 32.
 #if HWY_TARGET == HWY_AVX2
 
-HWY_INLINE Shorts pair_products(Words levels, Words codes) {
-  return Shorts{_mm256_maddubs_epi16(levels.raw, codes.raw)};
+HWY_INLINE void add_pairs(Words levels, Words codes, Shorts& pairs) {
+  pairs = hn::Add(pairs, Shorts{_mm256_maddubs_epi16(levels.raw, codes.raw)});
+  asm("" : "+x"(pairs.raw));  // or GCC multiplies everything first, and runs out of registers
 }
 
-HWY_INLINE Ints pair_sums(Shorts pairs, int16_t factor) {
+HWY_INLINE Ints widen(Shorts pairs, int16_t factor) {
   return Ints{_mm256_madd_epi16(pairs.raw, hn::Set(kI16, factor).raw)};
 }
 
 #else
 
-HWY_INLINE Shorts pair_products(Words levels, Words codes) {
+HWY_INLINE void add_pairs(Words levels, Words codes, Shorts& pairs) {
   const Shorts a = hn::BitCast(kI16, levels);
   const Shorts b = hn::BitCast(kI16, codes);
-  return hn::Add(hn::Mul(hn::And(a, hn::Set(kI16, 0xFF)), hn::ShiftRight<8>(hn::ShiftLeft<8>(b))),
-                 hn::Mul(hn::ShiftRight<8>(a), hn::ShiftRight<8>(b)));
+  const Shorts even =
+      hn::Mul(hn::And(a, hn::Set(kI16, 0xFF)), hn::ShiftRight<8>(hn::ShiftLeft<8>(b)));
+  const Shorts odd = hn::Mul(hn::ShiftRight<8>(a), hn::ShiftRight<8>(b));
+  pairs = hn::Add(pairs, hn::Add(even, odd));
 }
 
-HWY_INLINE Ints pair_sums(Shorts pairs, int16_t factor) {
+HWY_INLINE Ints widen(Shorts pairs, int16_t factor) {
   const Ints both = hn::BitCast(kI32, pairs);
   const Ints sums = hn::Add(hn::ShiftRight<16>(hn::ShiftLeft<16>(both)), hn::ShiftRight<16>(both));
   return hn::Mul(sums, hn::Set(kI32, factor));
@@ -77,54 +88,62 @@ HWY_INLINE Ints pair_sums(Shorts pairs, int16_t factor) {
 #endif
 
 template <int kBits, int kCount>
-class ByteDot {
- public:
-  HWY_INLINE void set(int quad, Words levels) { levels_[quad] = levels; }
-
-  HWY_INLINE Ints operator()(const int8_t* codes) const {
+struct ByteDot : Levels<kCount> {
+  template <int kRows>
+  HWY_INLINE void apply(const QuantizedGroup* x, int first, Ints (&sums)[kRows]) const {
     constexpr int kRun = 128 >> kBits;  // quads whose pairs add up within 16 bits
-    Ints sums = hn::Zero(kI32);
     LOCKSTEP_UNROLL
-    for (int first = 0; first < kCount; first += kRun) {
-      Shorts pairs = hn::Zero(kI16);
+    for (int row = 0; row < kRows; ++row) {
+      sums[row] = hn::Zero(kI32);
       LOCKSTEP_UNROLL
-      for (int i = first; i < first + kRun; ++i) {
-        pairs = hn::Add(pairs, pair_products(levels_[i], splat_quad(codes + 4 * i)));
+      for (int start = 0; start < kCount; start += kRun) {
+        Shorts pairs = hn::Zero(kI16);
+        LOCKSTEP_UNROLL
+        for (int quad = start; quad < start + kRun; ++quad) {
+          add_pairs(this->levels[quad], splat_quad(x[row], first + quad), pairs);
+        }
+        sums[row] = hn::Add(sums[row], widen(pairs, 1));
       }
-      sums = hn::Add(sums, pair_sums(pairs, 1));
     }
-    return sums;
   }
-
- private:
-  Words levels_[kCount];
 };
 
 // A single pair of 8-bit products can overflow 16 bits, so each nibble is multiplied on its own.
 template <int kCount>
 class ByteDot<8, kCount> {
  public:
-  HWY_INLINE void set(int quad, Words levels) {
-    const Words nibbles = hn::Set(kU32, 0x0F0F0F0F);
-    low_[quad] = hn::And(levels, nibbles);
-    high_[quad] = hn::And(hn::ShiftRight<4>(levels), nibbles);
+  HWY_INLINE void set(int quad, Words values) {
+    low_.set(quad, nibbles(values));
+    high_.set(quad, nibbles(hn::ShiftRight<4>(values)));
+  }
+  HWY_INLINE void set(int quad, Words table, Words codes) {
+    low_.set(quad, nibbles(table), codes);
+    high_.set(quad, nibbles(hn::ShiftRight<4>(table)), codes);
   }
 
-  HWY_INLINE Ints operator()(const int8_t* codes) const {
-    Shorts low = hn::Zero(kI16);
-    Shorts high = hn::Zero(kI16);
+  template <int kRows>
+  HWY_INLINE void apply(const QuantizedGroup* x, int first, Ints (&sums)[kRows]) const {
+    Shorts low[kRows];
+    Shorts high[kRows];
     LOCKSTEP_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const Words quad = splat_quad(codes + 4 * i);
-      low = hn::Add(low, pair_products(low_[i], quad));
-      high = hn::Add(high, pair_products(high_[i], quad));
+    for (int row = 0; row < kRows; ++row) low[row] = high[row] = hn::Zero(kI16);
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kCount * kRows; ++i) {
+      const int quad = i / kRows;
+      const Words codes = splat_quad(x[i % kRows], first + quad);
+      add_pairs(low_.levels[quad], codes, low[i % kRows]);
+      add_pairs(high_.levels[quad], codes, high[i % kRows]);
     }
-    return hn::Add(pair_sums(low, 1), pair_sums(high, 16));
+    LOCKSTEP_UNROLL
+    for (int row = 0; row < kRows; ++row)
+      sums[row] = hn::Add(widen(low[row], 1), widen(high[row], 16));
   }
 
  private:
-  Words low_[kCount];
-  Words high_[kCount];
+  static HWY_INLINE Words nibbles(Words bytes) { return hn::And(bytes, hn::Set(kU32, 0x0F0F0F0F)); }
+
+  Levels<kCount> low_;
+  Levels<kCount> high_;
 };
 
 #endif

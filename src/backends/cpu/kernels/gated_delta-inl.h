@@ -69,6 +69,14 @@ inline void prepare_row(const GatedDeltaSpec& spec, int head, const float* in, D
   row.beta = 1 / (1 + std::exp(-gates[shape.value_heads + head]));
 }
 
+inline void prefetch_row(const GatedDeltaShape& shape, int head, const float* in) {
+  const int key_head = head % shape.key_heads;
+  for (const int index : {key_head, shape.key_heads + key_head, 2 * shape.key_heads + head,
+                          2 * shape.key_heads + shape.value_heads + head}) {
+    prefetch<sizeof DeltaRow::q>(in + index * kDeltaSize);
+  }
+}
+
 // The new state is decay S + k delta^T, so its product with q follows from the old state's, and one
 // pass reads the state for both k and q.
 HWY_INLINE void advance_panel(float* panel, int column, DeltaRow& row) {
@@ -122,7 +130,10 @@ inline void gated_delta(const GatedDeltaSpec& spec, const Lane& lane, int head, 
   const int end = lane.first_row + lane.rows;
   for (int first = lane.first_row; first < end; first += kRun) {
     const int count = std::min(kRun, end - first);
-    for (int i = 0; i < count; ++i) prepare_row(spec, head, in.row(first + i), state, rows[i]);
+    for (int i = 0; i < count; ++i) {
+      if (first + i + 1 < end) prefetch_row(spec.shape, head, in.row(first + i + 1));
+      prepare_row(spec, head, in.row(first + i), state, rows[i]);
+    }
     for (int column = 0; column < kDeltaSize; column += kPanel) {
       for (int i = 0; i < count; ++i)
         advance_panel(state.matrix + column * kDeltaSize, column, rows[i]);

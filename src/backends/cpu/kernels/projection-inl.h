@@ -21,7 +21,13 @@ class UnpackedGroup {
   HWY_INLINE UnpackedGroup(const Tile<Block>& tile, int group, int row) {
     LOCKSTEP_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
-      dots_[quad / kPartQuads].set(quad % kPartQuads, levels(codes(tile.groups[group], quad, row)));
+      auto& dot = dots_[quad / kPartQuads];
+      const Words values = codes(tile.groups[group], quad, row);
+      if constexpr (Layout::kLookup) {
+        dot.set(quad % kPartQuads, level_table(), values);
+      } else {
+        dot.set(quad % kPartQuads, values);
+      }
     }
     LOCKSTEP_UNROLL
     for (int part = 0; part < kParts; ++part) {
@@ -37,15 +43,24 @@ class UnpackedGroup {
     }
   }
 
-  HWY_INLINE Floats add_product(const QuantizedGroup& x, Floats sums) const {
-    Floats product = hn::Mul(scales_[0], hn::ConvertTo(kF32, dots_[0](x.codes)));
-    product = hn::NegMulAdd(offsets_[0], splat(kParts == 1 ? x.sum : x.half_sums[0]), product);
-    if constexpr (kParts == 2) {
-      product =
-          hn::MulAdd(scales_[1], hn::ConvertTo(kF32, dots_[1](x.codes + kGroup / 2)), product);
-      product = hn::NegMulAdd(offsets_[1], splat(x.half_sums[1]), product);
+  // Adds the products with kRows groups to as many rows of sums.
+  template <int kRows>
+  HWY_INLINE void add_products(const QuantizedGroup* x, float* sums) const {
+    Ints dots[kParts][kRows];
+    LOCKSTEP_UNROLL
+    for (int part = 0; part < kParts; ++part) dots_[part].apply(x, part * kPartQuads, dots[part]);
+    LOCKSTEP_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      Floats product = hn::Mul(scales_[0], hn::ConvertTo(kF32, dots[0][row]));
+      product = hn::NegMulAdd(offsets_[0], splat(kParts == 1 ? x[row].sum : x[row].half_sums[0]),
+                              product);
+      if constexpr (kParts == 2) {
+        product = hn::MulAdd(scales_[1], hn::ConvertTo(kF32, dots[1][row]), product);
+        product = hn::NegMulAdd(offsets_[1], splat(x[row].half_sums[1]), product);
+      }
+      float* sum = sums + row * kStrip;
+      store(hn::MulAdd(product, splat(x[row].scale), load(sum)), sum);
     }
-    return hn::MulAdd(product, splat(x.scale), sums);
   }
 
  private:
@@ -67,11 +82,9 @@ class UnpackedGroup {
     return hn::Or(low, hn::And(moved, hn::Set(kU32, Codes<kBits>::kHighMask << 4)));
   }
 
-  static HWY_INLINE Words levels(Words codes) {
-    if constexpr (!Layout::kLookup) return codes;
+  static HWY_INLINE Words level_table() {
     alignas(16) static constexpr auto kLevels = Layout::levels();
-    return hn::BitCast(
-        kU32, hn::TableLookupBytes(hn::LoadDup128(kU8, kLevels.data()), hn::BitCast(kU8, codes)));
+    return hn::BitCast(kU32, hn::LoadDup128(kU8, kLevels.data()));
   }
 
   ByteDot<Layout::kLevelBits, kPartQuads> dots_[kParts];
@@ -80,23 +93,33 @@ class UnpackedGroup {
 };
 
 // The weights stay in registers and the sums in the first cache, so that one loop serves any number
-// of rows.
-template <class Block>
-HWY_NOINLINE void add_strip(const Tile<Block>* tiles, const HostOperand& x, RowRange rows,
-                            StripSums& sums) {
-  constexpr int kGroups = Tile<Block>::kGroups;
+// of rows. With a constant `count` of one, the loop goes, and unpacking mingles with multiplying.
+template <class Block, class Count>
+HWY_NOINLINE void add_groups(const Tile<Block>* tiles, const HostOperand& x, int first_row,
+                             Count count, StripSums& sums) {
+  constexpr unsigned kGroups = Tile<Block>::kGroups;
   constexpr size_t kShare = sizeof *tiles / kGroups / (kStrip / kLanes);
   const char* reading = reinterpret_cast<const char*>(tiles);
-  for (int group = 0; group < x.groups(); ++group) {
-    const QuantizedGroup* inputs = &x.group(rows.first, group);
+  const QuantizedGroup* inputs = &x.group(first_row, 0);
+  const unsigned groups = x.groups();
+  for (unsigned group = 0; group < groups; ++group, inputs += HostOperand::kGroupPitch) {
     for (int column = 0; column < kStrip; column += kLanes, reading += kShare) {
       prefetch_after<kShare>(reading);
       const UnpackedGroup<Block> weights(tiles[group / kGroups], group % kGroups, column);
-      for (int row = 0; row < rows.count; ++row) {
-        float* sum = sums.rows[row] + column;
-        store(weights.add_product(inputs[row], load(sum)), sum);
-      }
+      int row = 0;
+      for (; row + 2 <= count; row += 2)
+        weights.template add_products<2>(inputs + row, sums.rows[row] + column);
+      if (row < count) weights.template add_products<1>(inputs + row, sums.rows[row] + column);
     }
+  }
+}
+
+template <class Block>
+void add_strip(const Tile<Block>* tiles, const HostOperand& x, RowRange rows, StripSums& sums) {
+  if (rows.count == 1) {
+    add_groups(tiles, x, rows.first, std::integral_constant<int, 1>(), sums);
+  } else {
+    add_groups(tiles, x, rows.first, rows.count, sums);
   }
 }
 

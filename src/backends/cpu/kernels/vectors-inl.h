@@ -65,15 +65,18 @@ HWY_INLINE Floats gated(Floats x, Floats gate) {
   return hn::Div(x, hn::Add(splat(1), exponential(hn::Neg(gate))));
 }
 
-// Asks for the memory that a kernel reads in a microsecond or so: the processor's own prefetcher
-// stops at the end of each small page, and does not run far enough ahead.
+template <size_t kBytes>
+HWY_INLINE void prefetch(const void* start) {
+  LOCKSTEP_UNROLL
+  for (size_t i = 0; i < kBytes; i += 64) hwy::Prefetch(static_cast<const char*>(start) + i);
+}
+
+// For a kernel that reads kBytes of a stream now. The processor's own prefetcher stops at the end
+// of each small page, and does not run far enough ahead.
 template <size_t kBytes>
 HWY_INLINE void prefetch_after(const void* now) {
   constexpr size_t kDistance = 2048;
-  LOCKSTEP_UNROLL
-  for (size_t i = 0; i < kBytes; i += 64) {
-    hwy::Prefetch(static_cast<const char*>(now) + kDistance + i);
-  }
+  prefetch<kBytes>(static_cast<const char*>(now) + kDistance);
 }
 
 // Counts below are multiples of kGroup.
