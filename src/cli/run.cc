@@ -30,13 +30,7 @@ void check_combination(const Settings& settings, const std::optional<std::string
 
 ChatRequest make_request(const Settings& settings, decltype(ChatRequest::prompt) prompt) {
   return {.prompt = std::move(prompt),
-          .sampling = {.temperature = settings.temperature,
-                       .top_k = settings.top_k,
-                       .top_p = settings.top_p,
-                       .min_p = settings.min_p,
-                       .repetition_penalty = settings.repetition_penalty,
-                       .presence_penalty = settings.presence_penalty,
-                       .frequency_penalty = settings.frequency_penalty},
+          .sampling = settings.sampling,
           .seed = settings.seed,
           .max_tokens = settings.max_tokens,
           .stop_strings = settings.stop,

@@ -32,6 +32,11 @@ Member& member_of(Settings& settings, Member Settings::Bench::* member) {
   return settings.bench.*member;
 }
 
+template <class Member>
+Member& member_of(Settings& settings, Member SamplingOverrides::* member) {
+  return settings.sampling.*member;
+}
+
 // A flag that is given again replaces its earlier value.
 template <class Pointer, class T>
 Field one(Pointer member, const ValueKind<T>& kind, Shape shape = Shape::kOne) {
@@ -99,19 +104,20 @@ std::vector<Setting> make_table() {
       {"stop", kRun, repeated(&S::stop, some_text()),
        "End the reply before this text; may be repeated"},
 
-      {"temperature", kRun, one(&S::temperature, real_number(0, 100)),
+      {"temperature", kRun, one(&SamplingOverrides::temperature, real_number(0, 100)),
        "0 takes the likeliest token (all sampling defaults are the model's own)"},
-      {"top-k", kRun, one(&S::top_k, whole_number(0, kMostTokens)),
+      {"top-k", kRun, one(&SamplingOverrides::top_k, whole_number(0, kMostTokens)),
        "Draw from the N likeliest tokens; 0 is all"},
-      {"top-p", kRun, one(&S::top_p, real_number(0, 1)),
+      {"top-p", kRun, one(&SamplingOverrides::top_p, real_number(0, 1)),
        "Draw from the likeliest tokens whose probabilities add up to X"},
-      {"min-p", kRun, one(&S::min_p, real_number(0, 1)),
+      {"min-p", kRun, one(&SamplingOverrides::min_p, real_number(0, 1)),
        "Draw from tokens at least X times as likely as the likeliest"},
-      {"repetition-penalty", kRun, one(&S::repetition_penalty, real_number(0.01F, 100)),
+      {"repetition-penalty", kRun,
+       one(&SamplingOverrides::repetition_penalty, real_number(0.01F, 100)),
        "Scale down the logits of tokens in the prompt or the reply; 1 is off"},
-      {"presence-penalty", kRun, one(&S::presence_penalty, real_number(-2, 2)),
+      {"presence-penalty", kRun, one(&SamplingOverrides::presence_penalty, real_number(-2, 2)),
        "Subtract X from the logit of each token in the reply"},
-      {"frequency-penalty", kRun, one(&S::frequency_penalty, real_number(-2, 2)),
+      {"frequency-penalty", kRun, one(&SamplingOverrides::frequency_penalty, real_number(-2, 2)),
        "Subtract X for each time that a token is in the reply"},
       {"seed", kRun, one(&S::seed, unsigned_64()),
        "The same seed gives the same reply (default: a fresh one)"},

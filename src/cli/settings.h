@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/log.h"
+#include "chat/request.h"
 #include "formats/tensor.h"
 #include "ops/attention.h"
 
@@ -40,13 +41,7 @@ struct Settings {
 
   // What is absent is the model's own default.
   std::optional<int> max_tokens;
-  std::optional<float> temperature;
-  std::optional<int> top_k;
-  std::optional<float> top_p;
-  std::optional<float> min_p;
-  std::optional<float> repetition_penalty;
-  std::optional<float> presence_penalty;
-  std::optional<float> frequency_penalty;
+  SamplingOverrides sampling;
   std::optional<uint64_t> seed;
   std::vector<std::string> stop;
   int top_logprobs = 0;
