@@ -31,6 +31,15 @@ size_t terminal_columns() {
   return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
 }
 
+bool try_write(Stream stream, std::string_view text) {
+  while (!text.empty()) {
+    const ssize_t written = ::write(static_cast<int>(stream), text.data(), text.size());
+    if (written < 0 && errno != EINTR) return false;
+    if (written > 0) text.remove_prefix(written);
+  }
+  return true;
+}
+
 }  // namespace
 
 bool is_terminal(Stream stream) { return isatty(static_cast<int>(stream)) == 1; }
@@ -40,14 +49,8 @@ bool is_watched(const Settings& settings) {
 }
 
 void write(Stream stream, std::string_view text) {
-  while (!text.empty()) {
-    const ssize_t written = ::write(static_cast<int>(stream), text.data(), text.size());
-    if (written >= 0) {
-      text.remove_prefix(written);
-    } else if (errno != EINTR) {
-      if (stream == Stream::kError) return;
-      fail("cannot write to standard output: {}", std::strerror(errno));
-    }
+  if (!try_write(stream, text) && stream == Stream::kOutput) {
+    fail("cannot write to standard output: {}", std::strerror(errno));
   }
 }
 
@@ -112,7 +115,7 @@ void StatusLine::show_bar(uint64_t done, uint64_t total, std::string_view text) 
 }
 
 void StatusLine::clear() {
-  if (std::exchange(drawn_, false)) write(Stream::kError, kEraseLine);
+  if (std::exchange(drawn_, false)) try_write(Stream::kError, kEraseLine);
 }
 
 Interrupts::Interrupts() {

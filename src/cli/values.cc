@@ -14,10 +14,10 @@ namespace {
 template <class T>
 std::optional<T> parse_number(std::string_view text, T least, T most) {
   text = trimmed(text);
-  const char* end = text.data() + text.size();
   T value{};
-  const auto [stop, error] = std::from_chars(text.data(), end, value);
-  if (error == std::errc{} && stop == end && value >= least && value <= most) return value;
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  const bool whole = error == std::errc{} && stop == text.data() + text.size();
+  if (whole && value >= least && value <= most) return value;
   return std::nullopt;
 }
 
