@@ -1,5 +1,6 @@
 // The ops that read weight matrices. Any type may stand anywhere, and any size that the type
-// allows. A back end may round a decoded weight to FP16's precision.
+// allows. A back end may round a decoded weight to FP16's precision, and before that the scale and
+// the minimum of its group.
 //
 // The op that ends a sublayer also applies the next one's norm, so that no norm costs a pass.
 #pragma once

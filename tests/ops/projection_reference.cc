@@ -5,6 +5,7 @@
 #include <functional>
 #include <numeric>
 
+#include "formats/blocks.h"
 #include "formats/codec.h"
 
 namespace lockstep::testing {
@@ -18,6 +19,31 @@ constexpr double kHalfOf8BitStep = 1.0 / 254;  // of a group's largest: 1e-2 of 
 std::vector<float> decode_row(const Tensor& weights, int64_t row) {
   std::vector<float> values(weights.columns);
   decode(weights.type, weights.row(row), values);
+  return values;
+}
+
+float to_fp16_precision(float value) {
+  int exponent = 0;
+  const float fraction = std::frexp(value, &exponent);
+  return std::ldexp(f16_to_float(float_to_f16(fraction)), exponent);
+}
+
+// A rounded minimum moves all of its group's weights the same way, which no slack for independent
+// errors describes. So a route that rounds it is compared on weights that are rounded alike.
+std::vector<float> decode_with_rounded_minimums(const Tensor& weights, int64_t row) {
+  std::vector<float> values = decode_row(weights, row);
+  visit_block(weights.type, [&]<class Block>(const Block* type) {
+    if constexpr (requires { type->dmin; }) {
+      const auto* blocks = reinterpret_cast<const Block*>(weights.row(row).data());
+      for (int column = 0; column < weights.columns; ++column) {
+        const Block& block = blocks[column / Block::kValues];
+        const int i = column % Block::kValues;
+        values[column] =
+            to_fp16_precision(f16_to_float(block.d) * block.scale(i / 32)) * block.code(i) -
+            to_fp16_precision(f16_to_float(block.dmin) * block.min(i / 32));
+      }
+    }
+  });
   return values;
 }
 
@@ -53,6 +79,13 @@ std::vector<double> squared_errors(std::span<const float> values, bool to_8_bits
 
 }  // namespace
 
+ProjectionReference::ProjectionReference(const Device& device, bool cuda, int stride)
+    : cuda_(cuda),
+      tensor_cores_(std::ranges::any_of(
+          device.routes(),
+          [](const RouteInfo& route) { return route.name == "tensor-gemm" && route.usable; })),
+      stride_(stride) {}
+
 void ProjectionReference::append_products(const Tensor& weights, const Matrix& x,
                                           ExpectedRows& rows) const {
   const size_t first = rows[0].size();
@@ -63,7 +96,8 @@ void ProjectionReference::append_products(const Tensor& weights, const Matrix& x
     x_errors[row] = squared_errors(x.row(row), to_8_bits);
   }
   for (int64_t out = weights.rows - 1; out >= 0; out -= stride_) {
-    const std::vector<float> w = decode_row(weights, out);
+    const std::vector<float> w =
+        tensor_cores_ ? decode_with_rounded_minimums(weights, out) : decode_row(weights, out);
     const std::vector<double> w_squares = group_squares(w);
     for (int row = 0; row < x.rows(); ++row) {
       // The terms' errors are independent, so their squares add.

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "formats/tensor.h"
-#include "ops/activations.h"
+#include "ops/backend.h"
 
 namespace lockstep::testing {
 
@@ -35,7 +35,7 @@ using ExpectedRows = std::vector<std::vector<Expected>>;
 class ProjectionReference {
  public:
   // Checks the products of every `stride`-th weight row. Only the CPU rounds operands to 8 bits.
-  ProjectionReference(bool cuda, int stride) : cuda_(cuda), stride_(stride) {}
+  ProjectionReference(const Device& device, bool cuda, int stride);
 
   ExpectedRows project(std::span<const Tensor> parts, const Matrix& x) const;
   ExpectedRows gate(const Tensor& gate, const Tensor& up, const Matrix& x) const;
@@ -49,6 +49,7 @@ class ProjectionReference {
   void round_as_operand(std::span<Expected> row) const;
 
   bool cuda_;
+  bool tensor_cores_;
   int stride_;
 };
 

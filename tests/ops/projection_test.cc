@@ -290,7 +290,7 @@ class ProjectionTest : public DeviceTest {
     const auto backend = device().open(kCapacity);
     const Runner run = op.load(*backend);
     const Matrices out = run(in);
-    const auto expected = op.expected(Reference(GetParam().cuda, stride), in, out);
+    const auto expected = op.expected(Reference(device(), GetParam().cuda, stride), in, out);
     for (size_t i = 0; i < out.size(); ++i) {
       ASSERT_TRUE(matches(out[i], expected[i])) << "result " << i;
     }
@@ -412,7 +412,7 @@ TEST_P(ProjectionTest, HeadPicksScatteredRows) {
       }
       program->run(step);
       ASSERT_TRUE(matches(read(*logits, count, 203),
-                          Reference(GetParam().cuda, 1).project({&table, 1}, picked)));
+                          Reference(device(), GetParam().cuda, 1).project({&table, 1}, picked)));
     }
   }
 }

@@ -22,7 +22,7 @@ namespace lockstep::cuda {
 struct ScaleAndBias {
   half2 scale, bias;
 
-  // The weights of two codes that lie `kShift` bits up in their halves.
+  // The weights of two codes that lie `kShift` bits higher than the scale expects.
   template <int kShift = 0>
   __device__ uint32_t apply(uint32_t codes, int row) const {
     const half2 lowered = kShift == 0 ? scale : scale * __float2half2_rn(1.0F / (1 << kShift));
@@ -130,12 +130,13 @@ struct Q8Format : PackedLayout<2, 8, 2, 0>, HalfScales<BlockQ8_0> {
   }
 };
 
-// Q4_K and Q5_K. The minimum's factor 2^-24 is split between its two parts, so that both stay
-// normal numbers: dmin takes 2^-18, and the 6-bit multiple is read in units of 2^-6.
-template <class BlockType>
+// Q4_K and Q5_K, whose codes are read kShift bits up: a weight's range is then as wide as with
+// codes of eight bits. The minimum's factor kUnit is split between its two parts, so that both stay
+// normal numbers: the 6-bit multiple is read in units of 2^-6, and dmin takes the rest.
+template <class BlockType, int kShift>
 struct ScalesWithMinimums {
   using Block = BlockType;
-  static constexpr float kUnit = 0x1p-24F;
+  static constexpr float kUnit = 0x1p-24F * (1 << kShift);
 
   __device__ static float magnitude(const Block& block) {
     return fmaxf(64 * fabsf(f16_to_float(block.d)), fabsf(f16_to_float(block.dmin)));
@@ -145,7 +146,7 @@ struct ScalesWithMinimums {
     put_byte(header.own[0], part, row, block.scale(first / 32));
     put_byte(header.own[1], part, row, block.min(first / 32));
     put_half(header.shared[0], row, f16_to_float(block.d) * gain);
-    put_half(header.shared[1], row, f16_to_float(block.dmin) * gain * -0x1p-18F);
+    put_half(header.shared[1], row, f16_to_float(block.dmin) * gain * (-64 * kUnit));
   }
   __device__ static ScaleAndBias scales(const Header& header, int part) {
     const half2 minimums = __hsub2_rn(
@@ -160,20 +161,21 @@ __device__ inline uint32_t in_half(int i, int bits, int shift) {
   return static_cast<uint32_t>(bits) << (i % 2 * 16 + shift);
 }
 
-struct Q4KFormat : PackedLayout<2, 4, 2, 2>, ScalesWithMinimums<BlockQ4K> {
+struct Q4KFormat : PackedLayout<2, 4, 2, 2>, ScalesWithMinimums<BlockQ4K, 3> {
   __device__ static void pack_code(uint32_t* words, int i, int code) {
     words[i / 8] |= in_half(i, code, i / 2 % 4 * 4);
   }
   __device__ static uint32_t pair(const uint32_t* words, const ScaleAndBias& scales, int row,
                                   int i) {
-    const uint32_t codes = words[i / 4] >> (i / 2 % 2 * 8);
-    return i % 2 == 0 ? scales.apply(codes & 0x000F000F, row)
-                      : scales.apply<4>(codes & 0x00F000F0, row);
+    // Bit 10 is the exponent's lowest, and still counts as the next power of two.
+    const uint32_t codes = i / 2 % 2 == 0 ? words[i / 4] << 3 : words[i / 4] >> 5;
+    return i % 2 == 0 ? scales.apply(codes & 0x00780078, row)
+                      : scales.apply<4>(codes & 0x07800780, row);
   }
 };
 
 // A word has three pairs. The sixteenth pair is spread over the five words' top bits.
-struct Q5KFormat : PackedLayout<2, 5, 2, 2>, ScalesWithMinimums<BlockQ5K> {
+struct Q5KFormat : PackedLayout<2, 5, 2, 2>, ScalesWithMinimums<BlockQ5K, 5> {
   __device__ static void pack_code(uint32_t* words, int i, int code) {
     if (i < 30) {
       words[i / 6] |= in_half(i, code, i / 2 % 3 * 5);
@@ -185,15 +187,14 @@ struct Q5KFormat : PackedLayout<2, 5, 2, 2>, ScalesWithMinimums<BlockQ5K> {
   __device__ static uint32_t pair(const uint32_t* words, const ScaleAndBias& scales, int row,
                                   int i) {
     if (i == 15) {
-      // The shift that the third pair needs already puts a word's top bits at bit 5.
+      // The shift that the third pair needs already puts a word's top bits at bit 10.
       uint32_t codes = 0;
 #pragma unroll
-      for (int bit = 4; bit >= 0; --bit) codes = 2 * codes + (words[bit] >> 10 & 0x00200020);
-      return scales.apply<5>(codes, row);
+      for (int bit = 4; bit >= 0; --bit) codes = 2 * codes + (words[bit] >> 5 & 0x04000400);
+      return scales.apply(codes >> 5, row);
     }
     const uint32_t word = words[i / 3];
-    if (i % 3 == 1) return scales.apply<5>(word & 0x03E003E0, row);
-    return scales.apply((i % 3 == 0 ? word : word >> 10) & 0x001F001F, row);
+    return scales.apply((i % 3 == 0 ? word << 5 : word >> 5 * (i % 3 - 1)) & 0x03E003E0, row);
   }
 };
 
