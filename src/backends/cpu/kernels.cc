@@ -7,12 +7,15 @@
 #define HWY_BASELINE_TARGETS HWY_SSSE3
 #define HWY_DISABLED_TARGETS (~(HWY_SSSE3 | HWY_AVX2 | HWY_AVX3))
 #else
+// Every 64-bit Arm has NEON. With dispatch, Highway would also ask for the crypto extension.
 #define HWY_COMPILE_ONLY_STATIC
+#define TOOLCHAIN_MISS_SYS_AUXV_H
 #endif
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels.cc"
 #endif
 
 #include <hwy/foreach_target.h>
+#include <sys/auxv.h>
 
 #include "backends/cpu/kernels/attention-inl.h"
 #include "backends/cpu/kernels/gated_delta-inl.h"
@@ -25,7 +28,7 @@ constexpr Kernels kKernels = {
     .route = HWY_TARGET == HWY_AVX3   ? "avx512-vnni"
              : HWY_TARGET == HWY_AVX2 ? "avx2"
                                       : "portable",
-    .multiply = multiply,
+    .multiply = multiply<ByteDot>,
     .add = add,
     .gate = gate,
     .normalize = normalize,
@@ -54,7 +57,14 @@ std::vector<Route> tuned_routes() {
       {&N_AVX2::kKernels, "256-bit vectors", (targets & HWY_AVX2) != 0},
   };
 #else
-  return {};
+  static constexpr Kernels kDotProduct = [] {
+    Kernels kernels = HWY_NAMESPACE::kKernels;
+    kernels.route = "neon-dotprod";
+    kernels.multiply = HWY_NAMESPACE::multiply<HWY_NAMESPACE::SignedByteDot>;
+    return kernels;
+  }();
+  return {{&kDotProduct, "128-bit vectors with 8-bit dot products",
+           (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0}};
 #endif
 }
 

@@ -58,8 +58,8 @@ void pack_strip(const Tensor& tensor, int64_t strip, std::byte* packed) {
   const int rows = std::min<int64_t>(kStrip, tensor.rows - strip * kStrip);
   const auto* source = reinterpret_cast<const Block*>(tensor.row(strip * kStrip).data());
   auto* tiles = reinterpret_cast<Tile<Block>*>(packed) + strip * blocks;
-  // Rows often lie a power of two apart, so each is read a cache line at a time, not a value.
-  constexpr int64_t kRun = divide_up<int64_t>(64, sizeof(Block));
+  // Runs are long enough to read as streams, and short enough for their tiles to stay cached.
+  constexpr int64_t kRun = divide_up<int64_t>(512, sizeof(Block));
   for (int64_t first = 0; first < blocks; first += kRun) {
     const int64_t end = std::min(first + kRun, blocks);
     for (int row = 0; row < rows; ++row) {

@@ -148,6 +148,37 @@ class ByteDot<8, kCount> {
 
 #endif
 
+#ifdef __aarch64__
+
+// With Arm's dot product extension, for which Highway has no target. It takes signed bytes, so
+// 8-bit levels lose 128 on the way in, and the sums start by making up for it.
+template <int kBits, int kCount>
+struct SignedByteDot : Levels<kCount> {
+  template <int kRows>
+  HWY_INLINE void apply(const QuantizedGroup* x, int first, Ints (&sums)[kRows]) const {
+    static_assert(kBits < 8 || kCount == kQuads);
+    const Words flip = hn::Set(kU32, kBits == 8 ? 0x80808080 : 0);
+    LOCKSTEP_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      sums[row] = hn::Set(kI32, kBits == 8 ? 128 * static_cast<int>(x[row].sum) : 0);
+      LOCKSTEP_UNROLL
+      for (int quad = 0; quad < kCount; quad += 4) {
+        const auto level = [&](int i) { return hn::Xor(this->levels[quad + i], flip).raw; };
+        asm(".arch armv8.2-a+dotprod\n"
+            "sdot %0.4s, %2.16b, %1.4b[0]\n"
+            "sdot %0.4s, %3.16b, %1.4b[1]\n"
+            "sdot %0.4s, %4.16b, %1.4b[2]\n"
+            "sdot %0.4s, %5.16b, %1.4b[3]"
+            : "+&w"(sums[row].raw)
+            : "w"(vld1q_s8(x[row].codes + 4 * (first + quad))), "w"(level(0)), "w"(level(1)),
+              "w"(level(2)), "w"(level(3)));
+      }
+    }
+  }
+};
+
+#endif
+
 }  // namespace lockstep::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -15,7 +15,7 @@ HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 
 // One group of kLanes rows of a tile, unpacked once for all the rows of a step.
-template <class Block>
+template <template <int, int> class Dot, class Block>
 class UnpackedGroup {
  public:
   HWY_INLINE UnpackedGroup(const Tile<Block>& tile, int group, int row) {
@@ -87,14 +87,14 @@ class UnpackedGroup {
     return hn::BitCast(kU32, hn::LoadDup128(kU8, kLevels.data()));
   }
 
-  ByteDot<Layout::kLevelBits, kPartQuads> dots_[kParts];
+  Dot<Layout::kLevelBits, kPartQuads> dots_[kParts];
   Floats scales_[kParts];
   Floats offsets_[kParts];
 };
 
 // The weights stay in registers and the sums in the first cache, so that one loop serves any number
 // of rows. With a constant `count` of one, the loop goes, and unpacking mingles with multiplying.
-template <class Block, class Count>
+template <template <int, int> class Dot, class Block, class Count>
 HWY_NOINLINE void add_groups(const Tile<Block>* tiles, const HostOperand& x, int first_row,
                              Count count, StripSums& sums) {
   constexpr unsigned kGroups = Tile<Block>::kGroups;
@@ -105,7 +105,7 @@ HWY_NOINLINE void add_groups(const Tile<Block>* tiles, const HostOperand& x, int
   for (unsigned group = 0; group < groups; ++group, inputs += HostOperand::kGroupPitch) {
     for (int column = 0; column < kStrip; column += kLanes, reading += kShare) {
       prefetch_after<kShare>(reading);
-      const UnpackedGroup<Block> weights(tiles[group / kGroups], group % kGroups, column);
+      const UnpackedGroup<Dot, Block> weights(tiles[group / kGroups], group % kGroups, column);
       int row = 0;
       for (; row + 2 <= count; row += 2)
         weights.template add_products<2>(inputs + row, sums.rows[row] + column);
@@ -114,27 +114,28 @@ HWY_NOINLINE void add_groups(const Tile<Block>* tiles, const HostOperand& x, int
   }
 }
 
-template <class Block>
+template <template <int, int> class Dot, class Block>
 void add_strip(const Tile<Block>* tiles, const HostOperand& x, RowRange rows, StripSums& sums) {
   if (rows.count == 1) {
-    add_groups(tiles, x, rows.first, std::integral_constant<int, 1>(), sums);
+    add_groups<Dot>(tiles, x, rows.first, std::integral_constant<int, 1>(), sums);
   } else {
-    add_groups(tiles, x, rows.first, rows.count, sums);
+    add_groups<Dot>(tiles, x, rows.first, rows.count, sums);
   }
 }
 
-template <Plain Block>
+template <template <int, int> class Dot, Plain Block>
 void add_strip(const Tile<Block>* tiles, const HostOperand& x, RowRange rows, StripSums& sums) {
   const HostRows& floats = x.floats();
   add_product({floats.row(rows.first), floats.pitch(), sums.rows[0], kStrip, floats.width()},
               PlainSource<Block>{tiles}, rows.count);
 }
 
-inline void multiply(const Matrix& weights, int strip, const HostOperand& x, RowRange rows,
-                     StripSums& sums) {
+template <template <int, int> class Dot>
+void multiply(const Matrix& weights, int strip, const HostOperand& x, RowRange rows,
+              StripSums& sums) {
   std::memset(sums.rows, 0, rows.count * sizeof sums.rows[0]);
   visit_block(weights.type(), [&]<class Block>(const Block*) {
-    add_strip(weights.tiles<Block>(strip), x, rows, sums);
+    add_strip<Dot>(weights.tiles<Block>(strip), x, rows, sums);
   });
 }
 
