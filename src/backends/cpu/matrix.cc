@@ -47,7 +47,8 @@ float value_at(const Tile<Block>& tile, int row, int column) {
   if constexpr (Layout::kScales > 1) level *= tile.scales[column / Block::kGroup][row];
   float value = f16_to_float(tile.d[row]) * level;
   if constexpr (Layout::kHasMins) {
-    value -= f16_to_float(tile.dmin[row]) * tile.mins[column / Block::kGroup][row];
+    const int8_t min = tile.mins[column / Block::kGroup][row];
+    value -= f16_to_float(tile.dmin[row]) * min;
   }
   return value;
 }
