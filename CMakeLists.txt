@@ -31,11 +31,12 @@ lockstep_module(engine PUBLIC lockstep_models)
 lockstep_module(chat PUBLIC lockstep_engine lockstep_text)
 lockstep_module(hub PUBLIC lockstep_base
                 PRIVATE CURL::libcurl OpenSSL::Crypto nlohmann_json::nlohmann_json)
+lockstep_module(server PUBLIC lockstep_chat PRIVATE Boost::headers)
 
 lockstep_sources(cli_sources src/cli)
 add_executable(lockstep ${cli_sources})
 target_compile_definitions(lockstep PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
-target_link_libraries(lockstep PRIVATE lockstep_chat lockstep_hub lockstep_cpu lockstep_cuda
+target_link_libraries(lockstep PRIVATE lockstep_server lockstep_hub lockstep_cpu lockstep_cuda
                       CLI11::CLI11 tomlplusplus::tomlplusplus PkgConfig::edit)
 
 if(LOCKSTEP_TESTS)

@@ -18,11 +18,15 @@ struct Message {
   std::string reasoning;  // of an earlier reply
 };
 
+enum class Effort { kLow, kMedium, kHigh };
+
 // Goes through the model's chat template. Control spellings in it stay text.
 struct Conversation {
   std::vector<Message> messages;
   std::optional<bool> thinking;  // unset leaves it to the template
-  std::string variables;         // more variables for the template: a JSON object, or empty
+  std::optional<Effort> effort;  // of the thinking, for templates that know it
+  bool continue_last = false;  // the last message is the start of the reply, which goes on from it
+  std::string variables;       // more variables for the template: a JSON object, or empty
 };
 
 // Goes to the model as it is, after BOS if the model wants one. Control spellings are tokens.
