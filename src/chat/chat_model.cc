@@ -131,7 +131,7 @@ PreparedRequest ChatModel::prepare(const ChatRequest& request) const {
   PreparedRequest prepared;
   prepared.stop_strings = checked_stop_strings(request.stop_strings);
   prepared.request.max_tokens = request.max_tokens.value_or(std::numeric_limits<int>::max());
-  prepared.request.stop_tokens = stop_tokens_;
+  if (!request.ignore_eos) prepared.request.stop_tokens = stop_tokens_;
   prepared.request.score_prompt = request.score_prompt;
   bool thinking = true;  // plain continuation wants no presence penalty either
   if (const auto* conversation = std::get_if<Conversation>(&request.prompt)) {

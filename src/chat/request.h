@@ -53,6 +53,7 @@ struct ChatRequest {
   uint32_t choice = 0;            // tells apart the replies to one request
   std::optional<int> max_tokens;  // unset is until the context is full
   std::vector<std::string> stop_strings;
+  bool ignore_eos = false;  // no token ends the reply, so that a benchmark can force its length
   int top_logprobs = 0;
   bool score_prompt = false;
 };
