@@ -37,7 +37,7 @@ lockstep_sources(cli_sources src/cli)
 add_executable(lockstep ${cli_sources})
 target_compile_definitions(lockstep PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep PRIVATE lockstep_server lockstep_hub lockstep_cpu lockstep_cuda
-                      CLI11::CLI11 tomlplusplus::tomlplusplus PkgConfig::edit)
+                      CLI11::CLI11 CURL::libcurl tomlplusplus::tomlplusplus PkgConfig::edit)
 
 if(LOCKSTEP_TESTS)
   enable_testing()

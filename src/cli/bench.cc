@@ -14,11 +14,13 @@ namespace {
 using Kind = BenchCase::Kind;
 
 constexpr double kWarmUpSeconds = 1;
+constexpr int kDefaultPrefill = 512;
 
 std::vector<BenchCase> list_cases(const Settings::Bench& chosen) {
+  const std::vector<int> prefill = chosen.prefill.value_or(std::vector{kDefaultPrefill});
   std::vector<BenchCase> cases;
   for (const Kind kind : {Kind::kPrefill, Kind::kDecode}) {
-    for (const int length : kind == Kind::kPrefill ? chosen.prefill : chosen.decode) {
+    for (const int length : kind == Kind::kPrefill ? prefill : chosen.decode) {
       for (const int depth : chosen.depth) {
         for (const int lanes : chosen.lanes) {
           if (length > 0) cases.push_back({kind, length, depth, lanes});
@@ -203,6 +205,7 @@ void print_report(const BenchReport& report) {
 }  // namespace
 
 Exit bench(const Settings& settings) {
+  if (!settings.bench.url.empty()) return bench_url(settings);
   const BenchReport report = Bench(settings).run();
   if (settings.json) {
     print_json(report);

@@ -26,7 +26,7 @@ void add_verb(CLI::App& program, const Verb& verb) {
   CLI::App& app = *program.add_subcommand(std::string(verb.name), std::string(verb.summary));
   app.group("Verbs");
   app.add_option("MODEL", "A GGUF file, a Hugging Face folder, owner/repo or owner/repo:QUANT")
-      ->required();
+      ->required(verb.bit != kEitherBench);
   if (!verb.text_argument.empty()) {
     app.add_option(std::string(verb.text_argument), "Or give --prompt-file, or standard input");
   }
@@ -44,6 +44,20 @@ std::optional<std::string> given(const CLI::App& app, std::string_view name) {
   return option->results().back();
 }
 
+// Only flags are checked, since a file or the environment may hold settings for both forms.
+void check_bench_form(const CLI::App& app, const Settings& settings) {
+  const bool remote = !settings.bench.url.empty();
+  const unsigned other_form = remote ? kBench : kBenchUrl;
+  for (const Setting& setting : setting_table()) {
+    if ((setting.verbs & kEitherBench) == other_form && given(app, flag_of(setting))) {
+      fail_usage("{} {} --url", flag_of(setting), remote ? "has no meaning with" : "needs");
+    }
+  }
+  if (!remote && !given(app, "MODEL")) {
+    fail_usage("MODEL is required, or --url; see `lockstep bench --help`");
+  }
+}
+
 Settings gather_settings(const CLI::App& app, const Verb& verb) {
   Settings settings;
   const char* variable = std::getenv(kConfigVariable);
@@ -56,7 +70,8 @@ Settings gather_settings(const CLI::App& app, const Verb& verb) {
     const CLI::Option* option = app.get_option(flag);
     if (!option->empty()) setting.field.assign(settings, option->results(), flag);
   }
-  settings.model = *given(app, "MODEL");
+  if (verb.bit == kEitherBench) check_bench_form(app, settings);
+  settings.model = given(app, "MODEL").value_or("");
   if (!verb.text_argument.empty()) settings.text = given(app, verb.text_argument);
   return settings;
 }

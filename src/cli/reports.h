@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "chat/reply.h"
+#include "cli/load/waves.h"
 #include "cli/loading.h"
 
 namespace lockstep::cli {
@@ -99,5 +100,6 @@ void print_json(const TokenizeReport& report);
 void print_json(const RunReport& report);
 void print_json(const InfoReport& report);
 void print_json(const BenchReport& report);
+void print_json(const LoadReport& report);
 
 }  // namespace lockstep::cli

@@ -87,6 +87,28 @@ Json result_object(const BenchResult& result) {
           {"lane_0_digest", result.lane_0_digest}};
 }
 
+template <class T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+Json milliseconds(const std::optional<Percentiles>& seconds) {
+  if (!seconds) return nullptr;
+  return {{"p50", seconds->p50 * 1000}, {"p99", seconds->p99 * 1000}};
+}
+
+Json load_object(const LoadResult& result) {
+  return {{"lanes", result.lanes},
+          {"failures", result.failures},
+          {"seconds", result.seconds},
+          {"prompt_tokens", or_null(result.prompt_tokens)},
+          {"goodput", result.goodput},
+          {"request_tokens_per_second", or_null(result.decode_rate)},
+          {"first_token_ms", milliseconds(result.first_token_seconds)},
+          {"between_tokens_ms", milliseconds(result.between_tokens_seconds)},
+          {"digest", or_null(result.digest)}};
+}
+
 }  // namespace
 
 void print_json(const TokenizeReport& report) {
@@ -141,6 +163,16 @@ void print_json(const BenchReport& report) {
   object["bandwidth_bytes_per_second"] = report.bandwidth;
   object["results"] = array_of(report.results, result_object);
   print_object(object);
+}
+
+void print_json(const LoadReport& report) {
+  print_object({{"version", LOCKSTEP_VERSION},
+                {"url", report.url},
+                {"model", report.plan.model},
+                {"requests", report.plan.requests},
+                {"reply_tokens", report.plan.reply_tokens},
+                {"same_output", or_null(report.same_output())},
+                {"results", array_of(report.results, load_object)}});
 }
 
 }  // namespace lockstep::cli

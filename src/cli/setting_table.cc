@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "cli/load/waves.h"
 #include "cli/values.h"
 #include "engine/options.h"
 #include "ops/sampler.h"
@@ -51,9 +52,10 @@ template <class Pointer, class T>
 Field repeated(Pointer member, const ValueKind<T>& kind) {
   return {Shape::kList, kind.placeholder,
           [=](Settings& settings, Values values, std::string_view source) {
-            auto& list = member_of(settings, member);
-            list.clear();
+            std::vector<T> list;
+            list.reserve(values.size());
             for (const std::string& value : values) list.push_back(read(kind, value, source));
+            member_of(settings, member) = std::move(list);
           }};
 }
 
@@ -124,16 +126,21 @@ std::vector<Setting> make_table() {
       {"top-logprobs", kRun, one(&S::top_logprobs, whole_number(0, kMaxTopLogprobs)),
        "With --json, list the N likeliest tokens at each position"},
 
-      {"prefill", kBench, listed(&S::Bench::prefill, whole_number(0, kMostTokens)),
-       "Prompt tokens to time in each lane; 0 for none (default: 512)"},
-      {"decode", kBench, listed(&S::Bench::decode, whole_number(0, kMostTokens)),
-       "Decode steps to time; 0 for none (default: 128)"},
+      {"prefill", kEitherBench, listed(&S::Bench::prefill, whole_number(0, kMostTokens)),
+       "Prompt tokens to time in each lane; 0 for none (default: 512; with --url, 32)"},
+      {"decode", kEitherBench, listed(&S::Bench::decode, whole_number(0, kMostTokens)),
+       "Decode steps to time, or with --url the tokens of a reply; 0 for none (default: 128)"},
       {"depth", kBench, listed(&S::Bench::depth, whole_number(0, kMostTokens)),
        "Tokens that each lane holds before the timing starts (default: 0)"},
-      {"lanes", kBench, listed(&S::Bench::lanes, whole_number(1, kMaxLanes)),
-       "Sequences that run together (default: 1)"},
+      {"lanes", kEitherBench, listed(&S::Bench::lanes, whole_number(1, kMaxLanes)),
+       "Sequences or requests that run together (default: 1)"},
       {"repeat", kBench, one(&S::Bench::repeat, whole_number(1, 1000)),
        "Timed runs of each case, of which the median counts (default: 3)"},
+      {"url", kBenchUrl, one(&S::Bench::url, some_text()),
+       "Load this OpenAI-compatible server; MODEL is then a name (default: its first)"},
+      {"api-key", kBenchUrl, one(&S::Bench::api_key, some_text()), "With --url, the key to send"},
+      {"requests", kBenchUrl, one(&S::Bench::requests, whole_number(1, kMaxLoadRequests)),
+       "With --url, the requests at each of --lanes, rounded up to full waves (default: 1)"},
 
       {"device", kLoaders, one(&S::device, devices), "auto takes the GPU if there is one"},
       {"device-memory", kLoaders, one(&S::device_memory, byte_size()),
@@ -149,7 +156,8 @@ std::vector<Setting> make_table() {
       {"disable-route", kLoaders, listed(&S::disabled_routes, identifier()),
        "Turn off tuned kernels; `lockstep info` lists them"},
 
-      {"json", kLoaders | kTokenize, toggle(&S::json), "Print the result as one JSON object"},
+      {"json", kLoaders | kBenchUrl | kTokenize, toggle(&S::json),
+       "Print the result as one JSON object"},
       {"verbose", kEveryVerb, log_level(log::Level::kDebug), "Log details too"},
       {"quiet", kEveryVerb, log_level(log::Level::kError), "Log errors only"},
   };

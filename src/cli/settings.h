@@ -47,11 +47,14 @@ struct Settings {
   int top_logprobs = 0;
 
   struct Bench {
-    std::vector<int> prefill{512};
+    std::optional<std::vector<int>> prefill;  // its default depends on `url`
     std::vector<int> decode{128};
     std::vector<int> depth{0};
     std::vector<int> lanes{1};
     int repeat = 3;
+    std::string url;  // empty to measure the engine itself
+    std::string api_key;
+    int requests = 1;
   } bench;
 };
 

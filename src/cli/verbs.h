@@ -22,6 +22,7 @@ template <class... Args>
 
 Exit run(const Settings& settings);
 Exit bench(const Settings& settings);
+Exit bench_url(const Settings& settings);  // what bench() does with --url
 Exit info(const Settings& settings);
 Exit pull(const Settings& settings);
 Exit tokenize(const Settings& settings);
@@ -29,10 +30,12 @@ Exit tokenize(const Settings& settings);
 // A bit for each verb, so that a setting can name those that take it.
 enum VerbBits : unsigned {
   kRun = 1U << 0,
-  kBench = 1U << 1,
+  kBench = 1U << 1,  // without --url
   kInfo = 1U << 2,
   kPull = 1U << 3,
   kTokenize = 1U << 4,
+  kBenchUrl = 1U << 6,
+  kEitherBench = kBench | kBenchUrl,
   kEveryVerb = ~0U,
 };
 
@@ -46,7 +49,7 @@ struct Verb {
 
 inline constexpr Verb kVerbs[] = {
     {"run", kRun, run, "Chat in the terminal, or answer once", "PROMPT"},
-    {"bench", kBench, bench, "Measure the speed of prefill and decode"},
+    {"bench", kEitherBench, bench, "Measure prefill and decode, or a server under load"},
     {"info", kInfo, info, "Describe a model, its memory plan and the route of each op"},
     {"pull", kPull, pull, "Download a model and print its path"},
     {"tokenize", kTokenize, tokenize, "Print the token ids of a text", "TEXT"},
