@@ -1,0 +1,103 @@
+// POST /v1/chat/completions
+#include <span>
+#include <utility>
+
+#include "server/chat_messages.h"
+#include "server/choices.h"
+#include "server/routes.h"
+
+namespace lockstep::server {
+namespace {
+
+constexpr ChoiceFormat kFormat = {.id_prefix = "chatcmpl-",
+                                  .object = "chat.completion",
+                                  .chunk_object = "chat.completion.chunk",
+                                  .opens_with_chunk = true};
+
+class MessageWriter final : public ChoiceWriter {
+ public:
+  // Without `top_logprobs` it writes no log-probabilities.
+  MessageWriter(const Tokenizer& tokenizer, std::optional<int> top_logprobs)
+      : tokenizer_(tokenizer), top_logprobs_(top_logprobs) {}
+
+  void add(const ReplyEvent& event) override {
+    if (event.kind == ReplyEvent::Kind::kReasoning) reasoning_ += event.text;
+    if (event.kind == ReplyEvent::Kind::kAnswer) answer_ += event.text;
+    if (event.kind == ReplyEvent::Kind::kToken && top_logprobs_) add_token(event.token.draw);
+  }
+
+  JsonObject take(bool streamed) override {
+    const bool first = !std::exchange(taken_, true);
+    JsonObject message;
+    if (first) message.add("role", "assistant");
+    if (!reasoning_.empty()) message.add("reasoning_content", std::exchange(reasoning_, {}));
+    if (first || !answer_.empty()) message.add("content", std::exchange(answer_, {}));
+
+    Json logprobs;
+    if (!tokens_.empty()) {
+      logprobs = JsonObject{{"content", std::exchange(tokens_, {})}, {"refusal", nullptr}};
+    }
+    return {{streamed ? "delta" : "message", message}, {"logprobs", logprobs}};
+  }
+
+ private:
+  JsonObject scored(Token token, float logprob) const {
+    const std::string_view bytes = tokenizer_.bytes(token);
+    return {{"token", token_label(bytes)},
+            {"logprob", finite_logprob(logprob)},
+            {"bytes", byte_values(bytes)}};
+  }
+
+  void add_token(const Draw& draw) {
+    JsonArray top;
+    for (const TokenValue& entry : std::span(draw.top).first(*top_logprobs_)) {
+      top.add(scored(entry.token, entry.value));
+    }
+    tokens_.add(scored(draw.token, draw.logprob).add("top_logprobs", top));
+  }
+
+  const Tokenizer& tokenizer_;
+  std::optional<int> top_logprobs_;
+  bool taken_ = false;
+  std::string reasoning_;
+  std::string answer_;
+  JsonArray tokens_;
+};
+
+void require_text_output(const Field& root) {
+  constexpr std::string_view kComplaint = "asks for output other than text, which the model lacks";
+  if (const Field audio = root["audio"]) audio.refuse(kComplaint);
+  const Field modalities = root["modalities"];
+  for (size_t index = 0; index < modalities.size(); ++index) {
+    if (!modalities.at(index).is("text")) modalities.refuse(kComplaint);
+  }
+}
+
+std::optional<int> read_top_logprobs(const Field& root) {
+  const int count = root["top_logprobs"].optional_integer(0, kMaxTopLogprobs).value_or(0);
+  return root["logprobs"].boolean_or(count > 0) ? std::optional(count) : std::nullopt;
+}
+
+}  // namespace
+
+void chat_completions(const Service& service, Exchange& exchange) {
+  const RequestBody body(exchange.body());
+  const Field root = body.root();
+  require_text_output(root);
+  ChatRequest request = read_choice_request(root, service);
+  request.prompt = read_chat_conversation(root);
+  const Field limit = root[root["max_completion_tokens"] ? "max_completion_tokens" : "max_tokens"];
+  request.max_tokens = read_token_limit(limit);
+  if (request.max_tokens == 0) limit.refuse("must be 1 or more, or -1 for no limit");
+  const std::optional<int> top_logprobs = read_top_logprobs(root);
+  request.top_logprobs = top_logprobs.value_or(0);
+
+  std::vector<ChoicePrompt> prompts(1);
+  prompts[0].prepared = service.chat.prepare(request);
+  prompts[0].new_writer = [&] {
+    return std::make_unique<MessageWriter>(service.chat.tokenizer(), top_logprobs);
+  };
+  respond_with_choices(service, exchange, root, kFormat, std::move(prompts));
+}
+
+}  // namespace lockstep::server

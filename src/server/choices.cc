@@ -1,0 +1,218 @@
+#include "server/choices.h"
+
+#include <algorithm>
+
+#include "server/api_error.h"
+#include "server/translation.h"
+
+namespace lockstep::server {
+namespace {
+
+struct Choice {
+  std::unique_ptr<ChoiceWriter> writer;
+  uint64_t seed = 0;
+  std::optional<ReplyEnd> end;
+};
+
+const char* finish_name(FinishReason reason) {
+  return reason == FinishReason::kLength || reason == FinishReason::kContext ? "length" : "stop";
+}
+
+class Response {
+ public:
+  Response(const ChoiceFormat& format, const std::string& model, bool streamed,
+           std::vector<Choice> choices, size_t prompt_tokens)
+      : streamed_(streamed),
+        choices_(std::move(choices)),
+        prompt_tokens_(prompt_tokens),
+        one_seed_(std::ranges::all_of(
+            choices_, [&](const Choice& choice) { return choice.seed == choices_[0].seed; })),
+        head_{{"id", fresh_id(format.id_prefix)},
+              {"object", streamed ? format.chunk_object : format.object},
+              {"created", unix_time()},
+              {"model", model}} {
+    if (one_seed_) head_.add("seed", choices_[0].seed);
+  }
+
+  size_t size() const { return choices_.size(); }
+
+  void add(const ReplyEvent& event) {
+    Choice& choice = choices_[event.reply];
+    choice.writer->add(event);
+    if (event.kind == ReplyEvent::Kind::kEnd) choice.end = event.end;
+  }
+
+  size_t first_unfinished() const {
+    return std::ranges::find_if(choices_, [](const Choice& choice) { return !choice.end; }) -
+           choices_.begin();
+  }
+
+  // The response, or a chunk of it, with what is new in the choices [begin, end).
+  JsonObject take(size_t begin, size_t end) {
+    JsonArray taken;
+    for (size_t index = begin; index < end; ++index) {
+      const Choice& choice = choices_[index];
+      JsonObject object = choice.writer->take(streamed_);
+      object.add("index", index);
+      object.add("finish_reason", choice.end ? Json(finish_name(choice.end->reason)) : Json());
+      if (!one_seed_) object.add("seed", choice.seed);
+      taken.add(object);
+    }
+    JsonObject response = head_;
+    response.add("choices", taken);
+    return response;
+  }
+
+  // Once every choice has ended.
+  JsonObject usage() const {
+    size_t tokens = 0;
+    size_t reasoning_tokens = 0;
+    for (const Choice& choice : choices_) {
+      tokens += choice.end->tokens;
+      reasoning_tokens += choice.end->reasoning_tokens;
+    }
+    return {{"prompt_tokens", prompt_tokens_},
+            {"completion_tokens", tokens},
+            {"total_tokens", prompt_tokens_ + tokens},
+            {"prompt_tokens_details", JsonObject{{"cached_tokens", 0}}},
+            {"completion_tokens_details", JsonObject{{"reasoning_tokens", reasoning_tokens}}}};
+  }
+
+ private:
+  bool streamed_;
+  std::vector<Choice> choices_;
+  size_t prompt_tokens_;
+  bool one_seed_;  // false for several prompts without a given seed, each of which draws its own
+  JsonObject head_;
+};
+
+void send_whole(Exchange& exchange, Replies& replies, Response& response) {
+  while (const std::optional<ReplyEvent> event = replies.next()) response.add(*event);
+  exchange.respond(200, kJsonType,
+                   response.take(0, response.size()).add("usage", response.usage()).text());
+}
+
+void send_stream(Exchange& exchange, Replies& replies, Response& response, bool opens_with_chunk,
+                 bool include_usage) {
+  const auto send_choice = [&](size_t index) {
+    JsonObject chunk = response.take(index, index + 1);
+    if (include_usage) chunk.add("usage", nullptr);
+    exchange.send_event("", chunk.text());
+  };
+  exchange.open_event_stream();
+  try {
+    for (size_t index = 0; opens_with_chunk && index < response.size(); ++index) send_choice(index);
+    while (const std::optional<ReplyEvent> event = replies.next()) {
+      using Kind = ReplyEvent::Kind;
+      response.add(*event);
+      if (event->kind == Kind::kKeepAlive) {
+        // A chunk, since some clients' timers do not see a comment.
+        send_choice(response.first_unfinished());
+      } else if (event->kind != Kind::kToken && event->kind != Kind::kPromptToken) {
+        send_choice(event->reply);
+      }
+    }
+    if (include_usage) {
+      exchange.send_event("", response.take(0, 0).add("usage", response.usage()).text());
+    }
+  } catch (...) {
+    exchange.send_event("", current_error(Dialect::kOpenAi).body);
+  }
+  exchange.send_event("", "[DONE]");
+}
+
+int read_choice_count(const Field& root, size_t prompts) {
+  const Field field = root["n"];
+  const int count = field.optional_integer(1, kMaxChoices).value_or(1);
+  if (count * prompts > kMaxChoices) {
+    field.refuse(fmt::format("times the number of prompts must be at most {}", kMaxChoices));
+  }
+  const Field best_of = root["best_of"];
+  if (best_of.optional_integer(1).value_or(count) > count) {
+    best_of.refuse("must not exceed n: the server does not rank replies");
+  }
+  return count;
+}
+
+}  // namespace
+
+ChatRequest read_choice_request(const Field& root, const Service& service) {
+  require_plain_text(root["response_format"]);
+  // vLLM's and llama.cpp's own ways to ask for it.
+  for (const char* key : {"structured_outputs", "guided_json", "guided_regex", "guided_choice",
+                          "guided_grammar", "json_schema", "grammar"}) {
+    if (const Field field = root[key]; field && !field.is("")) refuse_structured_output(field);
+  }
+  if (const Field field = root["prompt_logprobs"]) {
+    field.refuse("is not supported: /v1/completions scores a prompt with echo and logprobs");
+  }
+  if (const Field field = root["use_beam_search"]; field.boolean_or(false)) {
+    field.refuse("is not supported");
+  }
+
+  ChatRequest request;
+  read_sampling(root, service, request);
+  request.stop_strings = read_stop_strings(root["stop"]);
+  const Field min_tokens = root["min_tokens"];
+  if (min_tokens.optional_integer(0).value_or(0) > 0 && !request.ignore_eos) {
+    min_tokens.refuse("is not supported: ignore_eos forces a reply's length");
+  }
+  return request;
+}
+
+std::optional<int> read_token_limit(const Field& field) {
+  const std::optional<int> limit = field.optional_integer(-1);
+  return limit == -1 ? std::nullopt : limit;
+}
+
+void respond_with_choices(const Service& service, Exchange& exchange, const Field& root,
+                          const ChoiceFormat& format, std::vector<ChoicePrompt> prompts) {
+  const std::string model = model_named(root, service);
+  const int count = read_choice_count(root, prompts.size());
+  const bool streamed = root["stream"].boolean_or(false);
+  const bool include_usage = root["stream_options"]["include_usage"].boolean_or(false);
+  std::vector<Token> stop_tokens = read_tokens(root["stop_token_ids"], service.limits.vocabulary);
+  std::ranges::sort(stop_tokens);
+  stop_tokens.erase(std::unique(stop_tokens.begin(), stop_tokens.end()), stop_tokens.end());
+
+  std::vector<PreparedRequest> requests;
+  std::vector<Choice> choices;
+  size_t prompt_tokens = 0;
+  for (ChoicePrompt& prompt : prompts) {
+    Request& request = prompt.prepared.request;
+    request.stop_tokens.insert(request.stop_tokens.end(), stop_tokens.begin(), stop_tokens.end());
+    check_request(request, service.limits);  // before a prompt of any length is copied
+    prompt_tokens += request.prompt.size();
+    for (int choice = 0; choice < count; ++choice) {
+      request.sampling.choice = choice;
+      requests.push_back(prompt.prepared);
+      choices.emplace_back().writer = prompt.new_writer();
+      choices.back().seed = request.sampling.seed;
+    }
+  }
+
+  Response response(format, model, streamed, std::move(choices), prompt_tokens);
+  const std::unique_ptr<Replies> replies = service.start(exchange, std::move(requests));
+  if (streamed) {
+    send_stream(exchange, *replies, response, format.opens_with_chunk, include_usage);
+  } else {
+    send_whole(exchange, *replies, response);
+  }
+}
+
+std::string token_label(std::string_view bytes) {
+  if (std::string text = to_valid_utf8(bytes); text == bytes) return text;
+  std::string label = "bytes:";
+  for (const unsigned char byte : bytes) label += fmt::format("\\x{:02x}", byte);
+  return label;
+}
+
+Json byte_values(std::string_view bytes) {
+  JsonArray values;
+  for (const unsigned char byte : bytes) values.add(byte);
+  return values;
+}
+
+double finite_logprob(float logprob) { return std::max(-9999.0F, logprob); }
+
+}  // namespace lockstep::server

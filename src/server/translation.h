@@ -1,0 +1,49 @@
+// What the APIs have in common, on the way to the neutral request and back.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "chat/request.h"
+#include "server/fields.h"
+#include "server/service.h"
+
+namespace lockstep::server {
+
+// Reads temperature, top_p, top_k, min_p, the three penalties, logit_bias, seed and ignore_eos from
+// the top of a request.
+void read_sampling(const Field& root, const Service& service, ChatRequest& request);
+
+// One string or an array of them: `stop` or `stop_sequences`.
+std::vector<std::string> read_stop_strings(const Field& field);
+
+// Reads every API's switches from the top of a request: reasoning_effort, reasoning.effort,
+// output_config.effort, thinking.type, enable_thinking, and chat_template_kwargs, whose other
+// members become variables of the template. An effort of "none" turns thinking off. Any other
+// turns it on, but for output_config's; an explicit switch has the last word. What the request
+// does not set stays as it is, so set an API's default first.
+void read_thinking(const Field& root, Conversation& conversation);
+
+// An array of token ids.
+std::vector<Token> read_tokens(const Field& field, int vocabulary);
+
+// The text that stands in a prompt for a part that the model cannot take in, so that it knows of
+// the gap. `kind` is "image", "audio", "video" or "file".
+std::string omitted_note(std::string_view kind);
+
+// These throw the 400 that names the field.
+[[noreturn]] void refuse_tools(const Field& field);
+[[noreturn]] void refuse_structured_output(const Field& field);
+// Passes an absent format, and {"type": "text"}.
+void require_plain_text(const Field& format);
+
+// The request's own `model`, or else the server's name for it.
+std::string model_named(const Field& root, const Service& service);
+
+// The prefix, then 24 random letters and digits.
+std::string fresh_id(std::string_view prefix);
+int64_t unix_time();
+
+}  // namespace lockstep::server
