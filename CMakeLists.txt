@@ -13,6 +13,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 option(LOCKSTEP_TESTS "Build the tests and the kernel benchmarks" ON)
 option(LOCKSTEP_WERROR "Treat warnings as errors" OFF)
+set(LOCKSTEP_SANITIZE "" CACHE STRING "Sanitizers for test_sanitized, such as address,undefined")
 
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
@@ -31,7 +32,7 @@ lockstep_module(engine PUBLIC lockstep_models)
 lockstep_module(chat PUBLIC lockstep_engine lockstep_text)
 lockstep_module(hub PUBLIC lockstep_base
                 PRIVATE CURL::libcurl OpenSSL::Crypto nlohmann_json::nlohmann_json)
-lockstep_module(server PUBLIC lockstep_chat PRIVATE Boost::headers)
+lockstep_module(server PUBLIC lockstep_chat PRIVATE Boost::headers OpenSSL::Crypto)
 
 lockstep_sources(cli_sources src/cli)
 add_executable(lockstep ${cli_sources})

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "engine/runner.h"
+#include "engine/stats.h"
 
 namespace lockstep::server {
 

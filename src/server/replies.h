@@ -40,8 +40,8 @@ class Replies {
  public:
   virtual ~Replies() = default;
 
-  // Waits for an event; gives nothing once every reply has ended. Throws ClientGone, or an ApiError
-  // of status 500 if the engine failed a reply.
+  // Waits for an event; gives nothing once every reply has ended. Throws as Exchange::wait() does,
+  // or an ApiError of status 500 if the engine failed a reply.
   virtual std::optional<ReplyEvent> next() = 0;
 
   // Waits until every reply has ended.

@@ -32,7 +32,8 @@ class Exchange {
   // Events leave together at the next wait(), or when the handler returns, which ends the stream.
   virtual void send_event(std::string_view name, std::string_view data) = 0;
 
-  // Returns true when woken and false after the timeout. Throws ClientGone as soon as it is so.
+  // Returns true when woken and false after the timeout. Throws ClientGone as soon as it is so,
+  // and an ApiError of status 503 if the server stops without waiting for this request.
   virtual bool wait(std::chrono::milliseconds timeout) = 0;
   // Wakes the present or the next wait(). Any thread may call it, also after the exchange has
   // ended.

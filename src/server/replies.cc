@@ -1,0 +1,36 @@
+#include "server/replies.h"
+
+#include <utility>
+
+namespace lockstep::server {
+
+std::vector<Reply> Replies::collect() {
+  using Kind = ReplyEvent::Kind;
+  std::vector<Reply> replies;
+  while (std::optional<ReplyEvent> event = next()) {
+    if (std::cmp_greater_equal(event->reply, replies.size())) replies.resize(event->reply + 1);
+    Reply& reply = replies[event->reply];
+    switch (event->kind) {
+      case Kind::kPromptToken:
+        reply.prompt_tokens.push_back(std::move(event->token));
+        break;
+      case Kind::kToken:
+        reply.tokens.push_back(std::move(event->token));
+        break;
+      case Kind::kReasoning:
+        reply.reasoning += event->text;
+        break;
+      case Kind::kAnswer:
+        reply.answer += event->text;
+        break;
+      case Kind::kEnd:
+        reply.end = std::move(event->end);
+        break;
+      case Kind::kKeepAlive:
+        break;
+    }
+  }
+  return replies;
+}
+
+}  // namespace lockstep::server
