@@ -13,7 +13,7 @@
 
 namespace lockstep {
 
-enum class FinishReason { kStopToken, kStopString, kLength, kContext, kCancelled };
+enum class FinishReason { kStopToken, kStopString, kLength, kContext, kCancelled, kFailed };
 
 struct ReplyEnd {
   FinishReason reason = FinishReason::kStopToken;
@@ -22,6 +22,7 @@ struct ReplyEnd {
   int reasoning_tokens = 0;  // those of them up to the end of </think>, if the reply reasoned
   int rounds = 0;            // passes of the model after the prompt
   uint64_t seed = 0;
+  std::string cause;  // of FinishReason::kFailed, in one line
 };
 
 // Any of these may be left empty. They run on the engine's thread, and must not call the engine.

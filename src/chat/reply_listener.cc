@@ -1,6 +1,7 @@
 #include "chat/reply_listener.h"
 
 #include <algorithm>
+#include <exception>
 #include <utility>
 
 namespace lockstep {
@@ -14,6 +15,8 @@ FinishReason reason_for(Finish reason) {
       return FinishReason::kLength;
     case Finish::kContext:
       return FinishReason::kContext;
+    case Finish::kFailed:
+      return FinishReason::kFailed;
     case Finish::kCancelled:
       break;
   }
@@ -50,12 +53,30 @@ bool ReplyListener::on_token(const Draw& draw) {
   return !parser_.stop_string();
 }
 
+void ReplyListener::on_failure(std::string_view cause) {
+  end_.reason = FinishReason::kFailed;
+  end_.cause = cause;
+}
+
 void ReplyListener::on_finish(Finish reason, int rounds) {
-  send(parser_.finish());
-  end_.reason = parser_.stop_string() ? FinishReason::kStopString : reason_for(reason);
-  end_.stop_string = parser_.stop_string().value_or("");
+  end_.reason = reason_for(reason);
+  if (reason != Finish::kFailed) send_rest();
   end_.rounds = rounds;
   if (events_.on_end) events_.on_end(end_);
+}
+
+// The reply must get its end even if its last text cannot be sent.
+void ReplyListener::send_rest() {
+  try {
+    send(parser_.finish());
+  } catch (const std::exception& error) {
+    on_failure(error.what());
+    return;
+  }
+  if (const auto& matched = parser_.stop_string()) {
+    end_.reason = FinishReason::kStopString;
+    end_.stop_string = *matched;
+  }
 }
 
 void ReplyListener::send(const ReplyText& text) const {

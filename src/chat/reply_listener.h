@@ -19,9 +19,11 @@ class ReplyListener final : public Listener {
   void on_prompt_progress(int tokens_read) override;
   void on_prompt_token(const Draw& scored) override;
   bool on_token(const Draw& draw) override;
+  void on_failure(std::string_view cause) override;
   void on_finish(Finish reason, int rounds) override;
 
  private:
+  void send_rest();
   void send(const ReplyText& text) const;
 
   const Tokenizer& tokenizer_;

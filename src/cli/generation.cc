@@ -33,6 +33,10 @@ RunReport Generation::finish(Interrupts& interrupts) {
   }
   status_.clear();
   end_thinking();
+  if (report_.end.reason == FinishReason::kFailed) {
+    if (!report_.text.empty()) end_answer();
+    fail("{}", report_.end.cause);
+  }
   end_answer();
   log_outcome(report_);
   return std::move(report_);

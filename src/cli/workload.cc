@@ -1,6 +1,7 @@
 #include "cli/workload.h"
 
 #include <algorithm>
+#include <optional>
 #include <span>
 
 #include "base/digest.h"
@@ -31,12 +32,14 @@ class Workload::Sequence final : public Listener {
     return true;
   }
 
+  void on_failure(std::string_view cause) override { failure = cause; }
   void on_finish(Finish /*reason*/, int /*rounds*/) override {}
 
   Engine::RequestId id = 0;
   int position = 0;  // tokens that the model has read
   int position_before_step = 0;
   std::vector<Token> reply;
+  std::optional<std::string> failure;
 };
 
 Workload::Workload(Engine& engine, int lanes, int prompt_tokens, int max_tokens) : engine_(engine) {
@@ -65,8 +68,7 @@ Sample Workload::decode(int steps) {
   Sample sample;
   for (int i = 0; i < steps && !engine_.idle(); ++i) step(0, sample);
   if (sample.tokens != static_cast<double>(sequences_.size()) * steps) {
-    fail("{} lanes of this length do not fit in memory together; lower --lanes or --depth",
-         sequences_.size());
+    fail("a lane ended before the timed steps did");
   }
   return sample;
 }
@@ -84,12 +86,17 @@ void Workload::step(int depth, Sample& sample) {
   const Stopwatch watch;
   engine_.step();
   const double seconds = watch.seconds();
+  if (const EngineStats stats = engine_.stats(); stats.queued + stats.stalled > 0) {
+    fail("{} lanes of this length do not fit in memory together; lower --lanes or --depth",
+         sequences_.size());
+  }
 
   int rows = 0;
   int timed_rows = 0;
   int lanes = 0;
   double positions = 0;
   for (const auto& sequence : sequences_) {
+    if (const auto& cause = sequence->failure) fail("{}", *cause);
     const int from = sequence->position_before_step;
     if (sequence->position == from) continue;
     rows += sequence->position - from;

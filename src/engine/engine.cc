@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <exception>
 
 #include "base/log.h"
+#include "engine/pager.h"
 #include "engine/pool.h"
 #include "engine/scheduler.h"
 #include "engine/sequence.h"
@@ -12,11 +14,34 @@
 namespace lockstep {
 namespace {
 
-// Both are ways to ask for the likeliest token. As they stand, the first would overflow the logits
-// and the second keep no token.
-bool means_greedy(const Sampling& sampling) {
-  return sampling.temperature < 1e-20F || sampling.top_p == 0;
+void mark_failed(Sequence& sequence, std::string_view cause) {
+  sequence.finish = Finish::kFailed;
+  sequence.failure = cause;
 }
+
+// Does work for one sequence, whose failure is then that sequence's alone.
+void isolate(Sequence& sequence, const auto& work) {
+  if (sequence.finish == Finish::kFailed) return;
+  try {
+    work();
+  } catch (const std::exception& error) {
+    mark_failed(sequence, error.what());
+  }
+}
+
+void announce_finish(const Sequence& sequence, Finish reason) {
+  const auto tell = [](const auto& call) {
+    try {
+      call();
+    } catch (const std::exception& error) {
+      log::error("the end of a request could not be delivered: {}", error.what());
+    }
+  };
+  if (reason == Finish::kFailed) tell([&] { sequence.listener->on_failure(sequence.failure); });
+  tell([&] { sequence.listener->on_finish(reason, sequence.rounds); });
+}
+
+bool finished(const Sequence& sequence) { return sequence.finish.has_value(); }
 
 // Hands a sequence its next token, and says whether that ends it.
 std::optional<Finish> reply(Sequence& sequence, const Draw& draw, int context) {
@@ -59,14 +84,14 @@ struct Engine::Parts {
         })),
         scheduler(plan.capacity),
         slots(plan.capacity.slots),
-        pages(plan.capacity.pages) {
+        pager(plan, model) {
     running.reserve(plan.capacity.slots);
   }
 
   Sequence& in_slot(int slot) { return *std::ranges::find(running, slot, &Sequence::slot); }
 
   void admit() {
-    while (!waiting.empty() && !slots.empty()) {
+    while (!waiting.empty() && !slots.empty() && pager.admit(waiting.front(), running)) {
       Sequence& sequence = running.emplace_back(std::move(waiting.front()));
       waiting.pop_front();
       sequence.slot = slots.take();
@@ -75,29 +100,50 @@ struct Engine::Parts {
   }
 
   void deliver(const Step& step) {
-    for (const Lane& lane : step.lanes) advance(in_slot(lane.slot), lane.rows);
+    ++steps;
+    for (const Lane& lane : step.lanes) {
+      Sequence& sequence = in_slot(lane.slot);
+      if (sequence.reading_prompt()) prompt_tokens += lane.rows;
+      isolate(sequence, [&] { advance(sequence, lane.rows); });
+    }
     const std::span<const Draw> draws = sampler->draws();
     for (size_t i = 0; i < step.outputs.size(); ++i) {
-      if (!std::isfinite(draws[i].logprob)) {
-        fail("the model's output is not a finite number: its weights are probably corrupt");
-      }
       Sequence& sequence = in_slot(step.outputs[i].slot);
-      if (step.outputs[i].token == Output::kDraw) {
-        sequence.finish = reply(sequence, draws[i], limits.context);
-      } else {
-        sequence.listener->on_prompt_token(draws[i]);
-      }
+      isolate(sequence, [&] { deliver(sequence, step.outputs[i], draws[i]); });
+    }
+  }
+
+  void deliver(Sequence& sequence, const Output& output, const Draw& draw) {
+    if (!std::isfinite(draw.logprob)) {
+      fail("the model's output is not a finite number: its weights are probably corrupt");
+    }
+    if (output.token == Output::kDraw) {
+      ++generated_tokens;
+      sequence.finish = reply(sequence, draw, limits.context);
+    } else {
+      sequence.listener->on_prompt_token(draw);
     }
   }
 
   void retire_finished() {
-    for (const Sequence& sequence : running) {
+    for (Sequence& sequence : running) {
       if (!sequence.finish) continue;
       slots.give_back(sequence.slot);
-      for (const int32_t page : sequence.pages) pages.give_back(page);
-      sequence.listener->on_finish(*sequence.finish, sequence.rounds);
+      pager.release(sequence);
+      announce_finish(sequence, *sequence.finish);
     }
-    std::erase_if(running, [](const Sequence& sequence) { return sequence.finish.has_value(); });
+    std::erase_if(running, finished);
+  }
+
+  // Shows `mark` every open sequence, and ends those that it gives a finish.
+  void end_marked(const auto& mark) {
+    std::ranges::for_each(running, mark);
+    retire_finished();
+    for (Sequence& sequence : waiting) {
+      mark(sequence);
+      if (sequence.finish) announce_finish(sequence, *sequence.finish);
+    }
+    std::erase_if(waiting, finished);
   }
 
   MemoryPlan plan;
@@ -109,10 +155,14 @@ struct Engine::Parts {
 
   Scheduler scheduler;
   Pool slots;
-  Pool pages;  // enough for every slot's whole context
+  Pager pager;
   std::deque<Sequence> waiting;
   std::vector<Sequence> running;  // in the order of their admission
   RequestId last_id = 0;
+
+  uint64_t steps = 0;
+  uint64_t prompt_tokens = 0;
+  uint64_t generated_tokens = 0;
 };
 
 Engine::Engine(Device& device, const Checkpoint& checkpoint, const EngineOptions& options)
@@ -126,38 +176,52 @@ Engine::Engine(Device& device, const Checkpoint& checkpoint, const EngineOptions
 Engine::~Engine() = default;
 
 Engine::RequestId Engine::submit(Request request, std::shared_ptr<Listener> listener) {
-  check_request(request, limits());
-  if (means_greedy(request.sampling)) request.sampling.temperature = 0;
-  Sequence sequence{++parts_->last_id, std::move(request), std::move(listener)};
-  const int longest_reply =
-      std::min(sequence.request.max_tokens, limits().context - sequence.prompt_size());
-  sequence.pages.reserve(divide_up(sequence.prompt_size() + longest_reply, kPageTokens));
-  return parts_->waiting.emplace_back(std::move(sequence)).id;
+  enqueue(++parts_->last_id, make_sequence(std::move(request), std::move(listener), limits()));
+  return parts_->last_id;
+}
+
+void Engine::enqueue(RequestId id, Sequence sequence) {
+  sequence.id = id;
+  parts_->waiting.push_back(std::move(sequence));
 }
 
 void Engine::cancel(RequestId id) {
-  auto& running = parts_->running;
-  auto& waiting = parts_->waiting;
-  if (const auto found = std::ranges::find(running, id, &Sequence::id); found != running.end()) {
-    found->finish = Finish::kCancelled;
-    parts_->retire_finished();
-  }
-  if (const auto found = std::ranges::find(waiting, id, &Sequence::id); found != waiting.end()) {
-    const std::shared_ptr<Listener> listener = std::move(found->listener);
-    waiting.erase(found);
-    listener->on_finish(Finish::kCancelled, 0);
-  }
+  parts_->end_marked([id](Sequence& sequence) {
+    if (sequence.id == id) sequence.finish = Finish::kCancelled;
+  });
+}
+
+void Engine::cancel_all() {
+  parts_->end_marked([](Sequence& sequence) { sequence.finish = Finish::kCancelled; });
+}
+
+void Engine::fail_all(std::string_view cause) {
+  parts_->end_marked([cause](Sequence& sequence) { mark_failed(sequence, cause); });
 }
 
 bool Engine::idle() const { return parts_->running.empty() && parts_->waiting.empty(); }
 
 void Engine::step() {
   if (idle()) return;
+  parts_->pager.provide(parts_->running);
   parts_->admit();
-  const Step& step = parts_->scheduler.schedule(parts_->running, parts_->pages);
+  const Step& step = parts_->scheduler.schedule(parts_->running);
   parts_->program->run(step);
   parts_->deliver(step);
   parts_->retire_finished();
+}
+
+EngineStats Engine::stats() const {
+  return {
+      .queued = static_cast<int>(parts_->waiting.size()),
+      .running = parts_->slots.lent(),
+      .stalled = static_cast<int>(std::ranges::count(parts_->running, true, &Sequence::stalled)),
+      .pages_used = parts_->pager.pages_used(),
+      .pages_swapped = parts_->pager.pages_swapped(),
+      .total_steps = parts_->steps,
+      .total_prompt_tokens = parts_->prompt_tokens,
+      .total_generated_tokens = parts_->generated_tokens,
+      .total_pages_swapped_out = parts_->pager.total_swapped_out()};
 }
 
 RequestLimits Engine::limits() const { return parts_->limits; }

@@ -3,15 +3,19 @@
 
 #include <cstdint>
 #include <memory>
+#include <string_view>
 
 #include "engine/memory_plan.h"
 #include "engine/options.h"
 #include "engine/request.h"
+#include "engine/stats.h"
 #include "formats/checkpoint.h"
 #include "models/model.h"
 #include "ops/backend.h"
 
 namespace lockstep {
+
+struct Sequence;
 
 class Engine {
  public:
@@ -23,13 +27,20 @@ class Engine {
 
   // Queues a request, or fails as check_request() does.
   RequestId submit(Request request, std::shared_ptr<Listener> listener);
+  // Queues what make_sequence() has made for limits(), perhaps on another thread. The caller
+  // chooses the id, which several sequences may share, so it must not use submit() too.
+  void enqueue(RequestId id, Sequence sequence);
   // Does nothing if the request has finished.
   void cancel(RequestId id);
+  void cancel_all();
+  // Ends every open request with Finish::kFailed. It does not use the device.
+  void fail_all(std::string_view cause);
 
   bool idle() const;
-  // Admits what fits and runs one step. If it throws, the engine can only be destroyed.
+  // Admits what fits and runs one step. If it throws, the device has failed: no step may follow.
   void step();
 
+  EngineStats stats() const;
   RequestLimits limits() const;
   const MemoryPlan& plan() const;
   const Model& model() const;

@@ -1,6 +1,7 @@
 #include "engine/memory_plan.h"
 
 #include <algorithm>
+#include <optional>
 #include <ranges>
 #include <string>
 
@@ -14,6 +15,16 @@ namespace {
 constexpr int kMaxStepRows = 8192;
 // A shorter context is of so little use that it must be asked for.
 constexpr int kLeastDefaultContext = 512;
+// One part in so many of the free memory is left to others, unless a single context needs it.
+constexpr size_t kMarginShare = 32;
+
+int pages_of(int context) { return divide_up(context, kPageTokens); }
+
+// The largest count up to `most` that is accepted, or zero. All smaller ones must be accepted too.
+int largest(int most, const auto& accepted) {
+  const auto counts = std::views::iota(1, most + 1);
+  return static_cast<int>(std::ranges::partition_point(counts, accepted) - counts.begin());
+}
 
 void check_options(const EngineOptions& options, const ModelConfig& config) {
   if (options.lanes < 1 || options.lanes > kMaxLanes) {
@@ -40,39 +51,31 @@ class Planner {
   Planner(const Device& device, const Footprint& model, const EngineOptions& options)
       : device_(device), model_(model), options_(options), free_(device.free_memory()) {}
 
+  // Gives the pool what memory allows, but at least one context and no more than the lanes can use.
   MemoryPlan plan(int context) const {
-    // A page of a prompt, even one that is scored, always fits beside the other lanes' tokens.
-    const int busiest = kPageTokens + options_.lanes - 1;
-    const int rows = options_.step_rows > 0 ? options_.step_rows : device_.preferred_rows();
-    const Capacity capacity{.rows = std::max(rows, round_up(busiest, kPageTokens)),
-                            .outputs = busiest,
-                            .slots = options_.lanes,
-                            .context = context,
-                            .pages = options_.lanes * divide_up(context, kPageTokens)};
-    // The sampler keeps as much for a slot as an output takes.
-    const size_t logit_bytes = (capacity.outputs + capacity.slots) * model_.per_output;
-    return {.capacity = capacity,
-            .weight_bytes = model_.weights,
-            .state_bytes = capacity.slots * model_.per_slot,
-            .kv_bytes = capacity.pages * model_.per_page,
-            .working_bytes =
-                capacity.rows * model_.per_row + logit_bytes + device_.overhead_bytes(capacity)};
+    const int usable = options_.lanes * pages_of(context);
+    const int allowed = largest(
+        usable, [&](int pages) { return within(plan_with(context, pages), modest_budget()); });
+    MemoryPlan result = plan_with(context, std::max(allowed, pages_of(context)));
+    result.swap_pages = largest(usable - result.capacity.pages, [&](int pages) {
+      return pages * model_.per_page <= options_.swap_memory;
+    });
+    result.swap_bytes = result.swap_pages * model_.per_page;
+    return result;
   }
 
-  bool fits(int context) const { return plan(context).total_bytes() <= budget(); }
+  int default_context(int most) const { return longest_context(most, modest_budget()); }
 
-  // The longest context that fits, up to `most`; whole pages if it is shorter than that.
-  int longest_context(int most) const {
-    if (fits(most)) return most;
-    const auto pages = std::views::iota(1, divide_up(most, kPageTokens));
-    const auto too_many =
-        std::ranges::partition_point(pages, [&](int count) { return fits(count * kPageTokens); });
-    return static_cast<int>(too_many - pages.begin()) * kPageTokens;
-  }
-
-  [[noreturn]] void refuse(int context) const {
-    const MemoryPlan wanted = plan(context);
-    const std::string lanes = options_.lanes > 1 ? fmt::format("{} lanes of ", options_.lanes) : "";
+  void require(int context) const {
+    const MemoryPlan wanted = plan_with(context, pages_of(context));
+    if (within(wanted, budget())) return;
+    if (wanted.total_bytes() <= budget()) {
+      fail("a context of {} tokens needs a KV cache of {}, but --kv-memory allows {}; {}", context,
+           format_bytes(wanted.kv_bytes), format_bytes(options_.kv_memory),
+           shorter_context(context).value_or("allow more"));
+    }
+    const std::string lanes =
+        options_.lanes > 1 ? fmt::format("{} lanes and ", options_.lanes) : "";
     const std::string limit =
         capped() ? fmt::format("--device-memory allows {}", format_bytes(budget()))
                  : fmt::format("{} has {} free", device_.name(), format_bytes(budget()));
@@ -85,14 +88,51 @@ class Planner {
   }
 
  private:
+  MemoryPlan plan_with(int context, int pages) const {
+    // A page of a prompt, even one that is scored, always fits beside the other lanes' tokens.
+    const int busiest = kPageTokens + options_.lanes - 1;
+    const int rows = options_.step_rows > 0 ? options_.step_rows : device_.preferred_rows();
+    const Capacity capacity{.rows = std::max(rows, round_up(busiest, kPageTokens)),
+                            .outputs = busiest,
+                            .slots = options_.lanes,
+                            .context = context,
+                            .pages = pages};
+    // The sampler keeps as much for a slot as an output takes.
+    const size_t logit_bytes = (capacity.outputs + capacity.slots) * model_.per_output;
+    return {.capacity = capacity,
+            .weight_bytes = model_.weights,
+            .state_bytes = capacity.slots * model_.per_slot,
+            .kv_bytes = capacity.pages * model_.per_page,
+            .working_bytes =
+                capacity.rows * model_.per_row + logit_bytes + device_.overhead_bytes(capacity)};
+  }
+
   bool capped() const { return options_.device_memory > 0 && options_.device_memory < free_; }
   size_t budget() const { return capped() ? options_.device_memory : free_; }
+  size_t modest_budget() const { return std::min(budget(), free_ - free_ / kMarginShare); }
+
+  bool within(const MemoryPlan& wanted, size_t bytes) const {
+    return wanted.total_bytes() <= bytes &&
+           (options_.kv_memory == 0 || wanted.kv_bytes <= options_.kv_memory);
+  }
+
+  // The longest context that one lane can have, up to `most`; whole pages if it is shorter.
+  int longest_context(int most, size_t bytes) const {
+    const auto context = [&](int pages) { return std::min(most, pages * kPageTokens); };
+    return context(largest(pages_of(most), [&](int pages) {
+      return within(plan_with(context(pages), pages), bytes);
+    }));
+  }
+
+  std::optional<std::string> shorter_context(int context) const {
+    const int longest = longest_context(context, budget());
+    if (longest == 0) return std::nullopt;
+    return fmt::format("use --context {} or less{}", longest,
+                       options_.kv == KvFormat::kF16 ? ", or --kv q8" : "");
+  }
 
   std::string advice(int context) const {
-    const int longest = longest_context(context);
-    std::string text = longest > 0 ? fmt::format("use --context {} or less", longest)
-                                   : "use a smaller model or quantisation";
-    if (longest > 0 && options_.kv == KvFormat::kF16) text += ", or --kv q8";
+    std::string text = shorter_context(context).value_or("use a smaller model or quantisation");
     if (options_.lanes > 1 && model_.weights < budget()) text += ", or fewer lanes";
     if (capped()) text += ", or allow more memory";
     return text;
@@ -114,8 +154,8 @@ MemoryPlan plan_memory(const Device& device, const Checkpoint& checkpoint,
 
   const bool chosen = options.context > 0;
   const int least = chosen ? options.context : std::min(config.context, kLeastDefaultContext);
-  if (!planner.fits(least)) planner.refuse(least);
-  return planner.plan(chosen ? options.context : planner.longest_context(config.context));
+  planner.require(least);
+  return planner.plan(chosen ? least : std::max(least, planner.default_context(config.context)));
 }
 
 }  // namespace lockstep

@@ -15,6 +15,9 @@ struct MemoryPlan {
   size_t state_bytes = 0;  // recurrent, of all slots
   size_t kv_bytes = 0;
   size_t working_bytes = 0;
+  // In host memory, so no part of the total. Zero where the pool holds every lane's whole context.
+  int swap_pages = 0;
+  size_t swap_bytes = 0;
 
   size_t total_bytes() const { return weight_bytes + state_bytes + kv_bytes + working_bytes; }
 };

@@ -10,8 +10,13 @@ namespace lockstep {
 // so memory that has never been needed stays untouched.
 class Pool {
  public:
-  explicit Pool(int count) : free_(count) { std::iota(free_.rbegin(), free_.rend(), 0); }
+  explicit Pool(int count) : count_(count), free_(count) {
+    std::iota(free_.rbegin(), free_.rend(), 0);
+  }
 
+  int size() const { return count_; }
+  int available() const { return static_cast<int>(free_.size()); }
+  int lent() const { return size() - available(); }
   bool empty() const { return free_.empty(); }
 
   // The pool must not be empty.
@@ -24,6 +29,7 @@ class Pool {
   void give_back(int32_t number) { free_.push_back(number); }
 
  private:
+  int count_;
   std::vector<int32_t> free_;
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <string_view>
 #include <vector>
 
 #include "base/error.h"
@@ -22,9 +23,10 @@ enum class Finish {
   kLength,     // max_tokens
   kContext,    // the prompt and the reply filled the context
   kCancelled,  // by cancel(), or by the listener
+  kFailed,     // the model's output was not finite, the listener threw, or the device failed
 };
 
-// Called from Engine::step() and Engine::cancel(). It must not call the engine.
+// Called on the engine's thread. It must not call the engine. If it throws, its own request fails.
 class Listener {
  public:
   virtual ~Listener() = default;
@@ -34,6 +36,8 @@ class Listener {
   virtual void on_prompt_token(const Draw& /*scored*/) {}
   // Each token of the reply, a stop token too. False ends the request.
   virtual bool on_token(const Draw& draw) = 0;
+  // Just before on_finish(Finish::kFailed).
+  virtual void on_failure(std::string_view /*cause*/) {}
   // The last call. `rounds` counts the passes of the model after the prompt.
   virtual void on_finish(Finish reason, int rounds) = 0;
 };

@@ -23,19 +23,6 @@ struct Submission {
   std::shared_ptr<Listener> listener;  // called on the engine's thread
 };
 
-// As of the last step. The totals count from the start.
-struct EngineStats {
-  int queued = 0;   // sequences without a lane
-  int running = 0;  // sequences with one
-  int stalled = 0;  // of those, the ones that wait for pages
-  int pages_used = 0;
-  int pages_swapped = 0;  // that lie in host memory
-  uint64_t total_steps = 0;
-  uint64_t total_prompt_tokens = 0;
-  uint64_t total_generated_tokens = 0;
-  uint64_t total_pages_swapped_out = 0;
-};
-
 // Any thread may call any of these.
 class Runner {
  public:
@@ -53,11 +40,13 @@ class Runner {
   // Cancels what is still open.
   ~Runner();
 
-  // Queues all of them or none. Fails as check_request() does, or with Overloaded.
+  // Queues all of them or none. Fails as check_request() does, also if they are more than
+  // the lanes and the queue hold together, or with Overloaded.
   Ticket submit(std::vector<Submission> submissions);
   // Takes effect before the next step. Does nothing for what has finished.
   void cancel(Ticket ticket);
 
+  // As of the last step, except that what has been submitted since counts as queued.
   EngineStats stats() const;
 
  private:

@@ -1,6 +1,7 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace lockstep {
 
@@ -8,22 +9,39 @@ Scheduler::Scheduler(const Capacity& capacity) : capacity_(capacity) {
   step_.tokens.reserve(capacity.rows);
   step_.lanes.reserve(capacity.slots);
   step_.outputs.reserve(capacity.outputs);
+  readers_.reserve(capacity.slots);
 }
 
-const Step& Scheduler::schedule(std::span<Sequence> running, Pool& pages) {
+const Step& Scheduler::schedule(std::span<const Sequence> running) {
   step_.tokens.clear();
   step_.lanes.clear();
   step_.outputs.clear();
-  for (Sequence& sequence : running) {
-    if (!sequence.reading_prompt()) add_lane(sequence, {&sequence.last, 1}, pages);
+  readers_.clear();
+  for (const Sequence& sequence : running) {
+    if (sequence.stalled) continue;
+    if (sequence.reading_prompt()) {
+      readers_.push_back(&sequence);
+    } else {
+      add_lane(sequence, {&sequence.last, 1});
+    }
   }
-  for (Sequence& sequence : running) {
-    if (!sequence.reading_prompt()) continue;
-    const int rows = chunk_rows(sequence);
-    if (rows == 0) continue;
-    add_lane(sequence, std::span(sequence.request.prompt).subspan(sequence.position, rows), pages);
-  }
+  add_prompts();
   return step_;
+}
+
+void Scheduler::add_prompts() {
+  const bool oldest_first = std::exchange(oldest_passed_over_, false);
+  if (readers_.empty()) return;
+  const Sequence* oldest = readers_.front();
+  std::ranges::sort(readers_.begin() + (oldest_first ? 1 : 0), readers_.end(), {},
+                    [](const Sequence* each) { return std::pair(each->unread(), each); });
+  for (const Sequence* sequence : readers_) {
+    if (const int rows = chunk_rows(*sequence); rows > 0) {
+      add_lane(*sequence, std::span(sequence->request.prompt).subspan(sequence->position, rows));
+    } else if (sequence == oldest) {
+      oldest_passed_over_ = true;
+    }
+  }
 }
 
 int Scheduler::chunk_rows(const Sequence& sequence) const {
@@ -31,19 +49,17 @@ int Scheduler::chunk_rows(const Sequence& sequence) const {
   if (free_outputs == 0) return 0;
   int room = capacity_.rows - step_.rows();
   if (sequence.request.score_prompt) room = std::min(room, free_outputs);
-  const int unread = sequence.prompt_size() - sequence.position;
-  return unread <= room ? unread : room / kPageTokens * kPageTokens;
+  return sequence.unread() <= room ? sequence.unread() : room / kPageTokens * kPageTokens;
 }
 
-void Scheduler::add_lane(Sequence& sequence, std::span<const Token> tokens, Pool& pages) {
+void Scheduler::add_lane(const Sequence& sequence, std::span<const Token> tokens) {
   const int rows = static_cast<int>(tokens.size());
   const size_t needed = divide_up(sequence.position + rows, kPageTokens);
-  while (sequence.pages.size() < needed) sequence.pages.push_back(pages.take());
   step_.lanes.push_back({.slot = sequence.slot,
                          .position = sequence.position,
                          .first_row = step_.rows(),
                          .rows = rows,
-                         .pages = sequence.pages});
+                         .pages = std::span(sequence.pages).first(needed)});
   step_.tokens.insert(step_.tokens.end(), tokens.begin(), tokens.end());
   add_outputs(sequence, step_.lanes.back());
 }

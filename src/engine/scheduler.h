@@ -1,30 +1,35 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
-#include "engine/pool.h"
 #include "engine/sequence.h"
 #include "ops/step.h"
 
 namespace lockstep {
 
-// Chooses the rows of a step. Every sequence that is replying gets one. Prompts fill the rest,
-// earliest first, in chunks that end on the grid of kPageTokens or with the prompt.
+// Chooses the rows of a step. Every sequence that is replying gets one. Prompts fill the rest, in
+// chunks that end on the grid of kPageTokens or with the prompt. The one with the least left to
+// read goes first, so a short prompt does not wait for a long one; but the oldest goes first after
+// a step that passed it over, so none starves.
 class Scheduler {
  public:
   explicit Scheduler(const Capacity& capacity);
 
-  // Gives the sequences the pages that their rows need. The result lasts until the next call, and
-  // its outputs are in the order of its lanes.
-  const Step& schedule(std::span<Sequence> running, Pool& pages);
+  // `running` is oldest first; those that are stalled are left out. The result lasts until the next
+  // call, and its outputs are in the order of its lanes.
+  const Step& schedule(std::span<const Sequence> running);
 
  private:
+  void add_prompts();
   int chunk_rows(const Sequence& sequence) const;
-  void add_lane(Sequence& sequence, std::span<const Token> tokens, Pool& pages);
+  void add_lane(const Sequence& sequence, std::span<const Token> tokens);
   void add_outputs(const Sequence& sequence, const Lane& lane);
 
   Capacity capacity_;
   Step step_;
+  std::vector<const Sequence*> readers_;  // of their prompts
+  bool oldest_passed_over_ = false;
 };
 
 }  // namespace lockstep

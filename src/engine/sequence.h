@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "engine/request.h"
@@ -14,17 +15,29 @@ struct Sequence {
   uint64_t id = 0;
   Request request;
   std::shared_ptr<Listener> listener;
+  int most_pages = 0;  // that it can come to hold
 
-  int slot = 0;                // once it is admitted
-  std::vector<int32_t> pages;  // with room reserved for its longest
-  int position = 0;            // the tokens that the model has read
+  int slot = 0;                  // once it is admitted
+  std::vector<int32_t> pages;    // its first ones, which are in the pool
+  std::vector<int32_t> swapped;  // where the rest lie in host memory, the last page first
+  bool stalled = false;          // it lacks a page, and sits the step out
+
+  int position = 0;  // the tokens that the model has read
   int replied = 0;
   Token last = 0;  // of the reply; the model has yet to read it
   int rounds = 0;
   std::optional<Finish> finish;
+  std::string failure;  // the cause of Finish::kFailed
 
   int prompt_size() const { return static_cast<int>(request.prompt.size()); }
-  bool reading_prompt() const { return position < prompt_size(); }
+  int unread() const { return prompt_size() - position; }
+  bool reading_prompt() const { return unread() > 0; }
+  int pages_held() const { return static_cast<int>(pages.size() + swapped.size()); }
 };
+
+// Fails as check_request() does. Reserves all that the sequence will need, so that no step
+// allocates.
+Sequence make_sequence(Request request, std::shared_ptr<Listener> listener,
+                       const RequestLimits& limits);
 
 }  // namespace lockstep

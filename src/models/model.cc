@@ -82,6 +82,21 @@ void Model::load(Backend& backend, const Checkpoint& checkpoint, KvFormat kv) {
         .gate_and_up = loader.gate_and_up(names),
         .down = loader.residual(names.down, last ? Layout::kFinalNorm : layouts[i + 1].mixer_norm),
     });
+    if (attends) caches_.push_back(&cache_of(*layers_.back().attention));
+  }
+}
+
+void Model::save_page(int32_t page, std::span<std::byte> to) const {
+  for (size_t i = 0; i < caches_.size(); ++i) {
+    const size_t share = to.size() / caches_.size();
+    caches_[i]->save_page(page, to.subspan(i * share, share));
+  }
+}
+
+void Model::restore_page(int32_t page, std::span<const std::byte> from) {
+  for (size_t i = 0; i < caches_.size(); ++i) {
+    const size_t share = from.size() / caches_.size();
+    caches_[i]->restore_page(page, from.subspan(i * share, share));
   }
 }
 

@@ -3,12 +3,14 @@
 
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "formats/checkpoint.h"
 #include "models/config.h"
 #include "ops/backend.h"
+#include "ops/kv_cache.h"
 
 namespace lockstep {
 
@@ -31,7 +33,7 @@ struct OpRoute {
   int count = 0;
 };
 
-class Model {
+class Model final : public KvCache {
  public:
   static Footprint footprint(const Checkpoint& checkpoint, const Device& device, KvFormat kv);
 
@@ -42,6 +44,10 @@ class Model {
   // Part of a Program's pass. Leaves a row of logits() for each of the step's outputs.
   void forward(const Step& step);
   const Rows& logits() const { return *logits_; }
+
+  // A page of every attention layer, in Footprint::per_page bytes.
+  void save_page(int32_t page, std::span<std::byte> to) const override;
+  void restore_page(int32_t page, std::span<const std::byte> from) override;
 
   const ModelConfig& config() const { return config_; }
   // In the order of the forward pass.
@@ -78,6 +84,7 @@ class Model {
   std::unique_ptr<Embedding> embedding_;
   std::vector<Layer> layers_;
   std::unique_ptr<Head> head_;
+  std::vector<KvCache*> caches_;  // of the attention layers
 };
 
 }  // namespace lockstep

@@ -1,11 +1,12 @@
 #include <algorithm>
 
 #include "backends/cpu/ops.h"
+#include "ops/kv_cache.h"
 
 namespace lockstep::cpu {
 namespace {
 
-class HostAttention final : public HostOp<Attention> {
+class HostAttention final : public HostOp<Attention>, public KvCache {
  public:
   HostAttention(Context& context, const AttentionSpec& spec)
       : HostOp(context),
@@ -29,7 +30,19 @@ class HostAttention final : public HostOp<Attention> {
     });
   }
 
+  void save_page(int32_t page, std::span<std::byte> to) const override {
+    std::ranges::copy(bytes_of(page), to.begin());
+  }
+  void restore_page(int32_t page, std::span<const std::byte> from) override {
+    std::ranges::copy(from, bytes_of(page).begin());
+  }
+
  private:
+  std::span<std::byte> bytes_of(int32_t page) const {
+    const size_t size = layer_.spec.shape.page_bytes();
+    return {layer_.pages.get() + page * size, size};
+  }
+
   // Of one KV head.
   int queries(const Lane& lane) const {
     return lane.rows * (layer_.spec.shape.query_heads / layer_.spec.shape.kv_heads);

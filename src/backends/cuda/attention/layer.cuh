@@ -10,7 +10,7 @@
 
 #include "backends/cuda/activations.cuh"
 #include "backends/cuda/context.h"
-#include "ops/attention.h"
+#include "ops/kv_cache.h"
 
 namespace lockstep::cuda::attention {
 
@@ -105,7 +105,8 @@ struct LayerView {
   }
 };
 
-class Layer {
+// The base of both routes.
+class Layer : public Attention, public KvCache {
  public:
   Layer(const AttentionSpec& spec, const Capacity& capacity)
       : shape_(spec.shape),
@@ -116,9 +117,15 @@ class Layer {
         frequencies_(spec.frequencies),
         cache_(shape_.page_bytes() * capacity.pages) {}
 
-  const AttentionShape& shape() const { return shape_; }
+  void save_page(int32_t page, std::span<std::byte> to) const final {
+    cuda::copy(to.data(), start_of(page), to.size());
+  }
+  void restore_page(int32_t page, std::span<const std::byte> from) final {
+    cuda::copy(start_of(page), from.data(), from.size());
+  }
 
-  LayerView view(const Context& context, const Rows& in) const {
+ protected:
+  LayerView layer_view(const Context& context, const Rows& in) const {
     const int pairs = int(frequencies_.size());
     return {shape_,
             {query_gain_.data(), query_epsilon_, frequencies_.data(), pairs},
@@ -130,6 +137,8 @@ class Layer {
   }
 
  private:
+  std::byte* start_of(int32_t page) const { return cache_.data() + page * shape_.page_bytes(); }
+
   AttentionShape shape_;
   float query_epsilon_;
   float key_epsilon_;

@@ -133,16 +133,16 @@ __global__ void __launch_bounds__(kThreads) attend_portably(LayerView layer, Ope
   out.store(index, head * size + thread, sum / total * gate);
 }
 
-class PortableAttention final : public Attention {
+class PortableAttention final : public Layer {
  public:
   PortableAttention(Context& context, const AttentionSpec& spec)
-      : context_(context), layer_(spec, context.capacity()) {}
+      : Layer(spec, context.capacity()), context_(context) {}
 
   std::string_view route() const override { return kPortableRoute; }
 
   void run(const Step& /*step*/, const Rows& in, Operand& out) override {
-    const AttentionShape& shape = layer_.shape();
-    const LayerView layer = layer_.view(context_, in);
+    const LayerView layer = layer_view(context_, in);
+    const AttentionShape& shape = layer.shape;
     const int rows = context_.bounds().rows;
     context_.launch(store_portably, {dim3(rows, shape.kv_heads, 2), dim3(shape.head_size)}, layer);
     context_.launch(attend_portably, {dim3(rows, shape.query_heads), dim3(kThreads)}, layer,
@@ -151,7 +151,6 @@ class PortableAttention final : public Attention {
 
  private:
   Context& context_;
-  Layer layer_;
 };
 
 }  // namespace

@@ -106,11 +106,11 @@ struct Scratch {
 };
 
 template <class Page>
-class SplitAttention final : public Attention {
+class SplitAttention final : public Layer {
  public:
   SplitAttention(Context& context, const AttentionSpec& spec)
-      : context_(context),
-        layer_(spec, context.capacity()),
+      : Layer(spec, context.capacity()),
+        context_(context),
         segments_(segments_through(context.capacity().context - 1)) {
     const int heads = spec.shape.query_heads;
     const size_t slot = slot_bytes(heads, Page::kSize);
@@ -127,8 +127,8 @@ class SplitAttention final : public Attention {
   std::string_view route() const override { return Routes::name(Route::kSplitAttention); }
 
   void run(const Step& /*step*/, const Rows& in, Operand& out) override {
-    const AttentionShape& shape = layer_.shape();
-    const LayerView layer = layer_.view(context_, in);
+    const LayerView layer = layer_view(context_, in);
+    const AttentionShape& shape = layer.shape;
     const StepBounds& bounds = context_.bounds();
     const int rows = std::min(bounds.rows, context_.capacity().rows);
     Partials partials = partials_;
@@ -159,7 +159,6 @@ class SplitAttention final : public Attention {
   }
 
   Context& context_;
-  Layer layer_;
   int segments_;    // of the longest sequence
   int split_rows_;  // the most for which the scratch has a slot for every segment
   Partials partials_;
