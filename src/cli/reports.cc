@@ -23,19 +23,20 @@ Setup::Setup(const Settings& settings, const ModelFiles& files, const Device& lo
       kv(settings.kv == KvFormat::kF16 ? "f16" : "q8"),
       plan(loaded.engine->plan()) {}
 
-void print_setup(const Setup& setup) {
+std::vector<std::vector<std::string>> setup_table(const Setup& setup) {
   const MemoryPlan& plan = setup.plan;
-  print_table(
-      {{"model", fmt::format("{}, {}, loaded in {:.2f} s", setup.path,
-                             format_bytes(setup.file_bytes), setup.load_seconds)},
-       {"device", fmt::format("{}, {} in use", setup.device, format_bytes(setup.used_bytes))},
-       {"plan", fmt::format("context {}, lanes {}, prefill chunk {}, {} KV", plan.capacity.context,
-                            plan.capacity.slots, plan.capacity.rows, setup.kv)},
-       {"memory", fmt::format("{} = weights {} + state {} + KV {} + working {}",
-                              format_bytes(plan.total_bytes()), format_bytes(plan.weight_bytes),
-                              format_bytes(plan.state_bytes), format_bytes(plan.kv_bytes),
-                              format_bytes(plan.working_bytes))}},
-      "<<");
+  return {
+      {"model", fmt::format("{}, {}, loaded in {:.2f} s", setup.path,
+                            format_bytes(setup.file_bytes), setup.load_seconds)},
+      {"device", fmt::format("{}, {} in use", setup.device, format_bytes(setup.used_bytes))},
+      {"plan", fmt::format("context {}, lanes {}, prefill chunk {}, {} KV", plan.capacity.context,
+                           plan.capacity.slots, plan.capacity.rows, setup.kv)},
+      {"memory", fmt::format("{} = weights {} + state {} + KV {} + working {}",
+                             format_bytes(plan.total_bytes()), format_bytes(plan.weight_bytes),
+                             format_bytes(plan.state_bytes), format_bytes(plan.kv_bytes),
+                             format_bytes(plan.working_bytes))}};
 }
+
+void print_setup(const Setup& setup) { print_table(setup_table(setup), "<<"); }
 
 }  // namespace lockstep::cli

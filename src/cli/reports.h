@@ -92,7 +92,8 @@ struct BenchReport {
   std::vector<BenchResult> results;
 };
 
-// The lines that `info` and `bench` begin with.
+// The lines that `info`, `bench` and `serve` begin with: each a name and its text.
+std::vector<std::vector<std::string>> setup_table(const Setup& setup);
 void print_setup(const Setup& setup);
 
 // One object on one line of standard output.

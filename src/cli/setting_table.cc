@@ -15,6 +15,7 @@ using Shape = Field::Shape;
 using Values = std::span<const std::string>;
 
 constexpr int kMostTokens = 1 << 24;
+constexpr int kMostSeconds = 86400;
 
 template <class T>
 T read(const ValueKind<T>& kind, std::string_view text, std::string_view source) {
@@ -34,6 +35,11 @@ Member& member_of(Settings& settings, Member Settings::Bench::* member) {
 }
 
 template <class Member>
+Member& member_of(Settings& settings, Member Settings::Serve::* member) {
+  return settings.serve.*member;
+}
+
+template <class Member>
 Member& member_of(Settings& settings, Member SamplingOverrides::* member) {
   return settings.sampling.*member;
 }
@@ -46,7 +52,10 @@ Field one(Pointer member, const ValueKind<T>& kind, Shape shape = Shape::kOne) {
           }};
 }
 
-Field toggle(bool Settings::* member) { return one(member, on_or_off(), Shape::kSwitch); }
+template <class Pointer>
+Field toggle(Pointer member) {
+  return one(member, on_or_off(), Shape::kSwitch);
+}
 
 template <class Pointer, class T>
 Field repeated(Pointer member, const ValueKind<T>& kind) {
@@ -88,7 +97,7 @@ Field log_level(log::Level level) {
 
 std::vector<Setting> make_table() {
   using S = Settings;
-  constexpr unsigned kLoaders = kRun | kBench | kInfo;
+  constexpr unsigned kLoaders = kRun | kServe | kBench | kInfo;
   const auto devices = choice<DeviceKind>(
       {{"auto", DeviceKind::kAuto}, {"cpu", DeviceKind::kCpu}, {"cuda", DeviceKind::kCuda}});
   const auto kv_formats = choice<KvFormat>({{"f16", KvFormat::kF16}, {"q8", KvFormat::kQ8}});
@@ -142,6 +151,37 @@ std::vector<Setting> make_table() {
       {"requests", kBenchUrl, one(&S::Bench::requests, whole_number(1, kMaxLoadRequests)),
        "With --url, the requests at each of --lanes, rounded up to full waves (default: 1)"},
 
+      {"host", kServe, one(&S::Serve::host, ip_address()),
+       "The address to listen on (default: 127.0.0.1)"},
+      {"port", kServe, one(&S::Serve::port, whole_number(0, 65535)),
+       "The port; 0 takes a free one (default: 8080)"},
+      {"model-name", kServe, one(&S::Serve::model_name, some_text()),
+       "The name in /v1/models (default: that of the file, folder or repository)"},
+      {"lanes", kServe, one(&S::Serve::lanes, whole_number(1, kMaxLanes)),
+       "Replies that are written together (default: 16 on a GPU, 4 on the CPU)"},
+      {"queue", kServe, one(&S::Serve::queue, whole_number(0, 65536)),
+       "Replies that may wait for a lane (default: 256)"},
+      {"kv-memory", kServe, one(&S::Serve::kv_memory, byte_size()),
+       "The most memory for the lanes' keys and values (default: what is free)"},
+      {"swap-memory", kServe, one(&S::Serve::swap_memory, byte_size_or_zero()),
+       "Host memory for lanes that must yield (default: a quarter with a GPU, else 0)"},
+      {"api-key", kServe, repeated(&S::Serve::api_keys, api_key()),
+       "A key that clients must send; may be repeated"},
+      {"allow-no-key", kServe, toggle(&S::Serve::allow_no_key),
+       "Listen beyond loopback although there is no --api-key"},
+      {"allow-host", kServe, listed(&S::Serve::allowed_hosts, host_name()),
+       "Names, beside localhost, by which clients may reach the server; * is any"},
+      {"allow-origin", kServe, listed(&S::Serve::allowed_origins, web_origin()),
+       "Web pages that may call the server, such as https://chat.example; * is any"},
+      {"max-body", kServe, one(&S::Serve::max_body, byte_size()),
+       "The largest request (default: 32MiB)"},
+      {"max-connections", kServe, one(&S::Serve::max_connections, whole_number(1, 16384)),
+       "Connections that may be open together (default: 512)"},
+      {"idle-timeout", kServe, one(&S::Serve::idle_timeout, whole_number(1, kMostSeconds)),
+       "Seconds for which a client may be silent, or not read (default: 60)"},
+      {"drain-timeout", kServe, one(&S::Serve::drain_timeout, whole_number(0, kMostSeconds)),
+       "Seconds that open requests get after SIGTERM (default: 30)"},
+
       {"device", kLoaders, one(&S::device, devices), "auto takes the GPU if there is one"},
       {"device-memory", kLoaders, one(&S::device_memory, byte_size()),
        "The most memory to use, such as 23GiB (default: what is free)"},
@@ -156,7 +196,7 @@ std::vector<Setting> make_table() {
       {"disable-route", kLoaders, listed(&S::disabled_routes, identifier()),
        "Turn off tuned kernels; `lockstep info` lists them"},
 
-      {"json", kLoaders | kBenchUrl | kTokenize, toggle(&S::json),
+      {"json", kRun | kEitherBench | kInfo | kTokenize, toggle(&S::json),
        "Print the result as one JSON object"},
       {"verbose", kEveryVerb, log_level(log::Level::kDebug), "Log details too"},
       {"quiet", kEveryVerb, log_level(log::Level::kError), "Log errors only"},

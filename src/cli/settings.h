@@ -56,6 +56,24 @@ struct Settings {
     std::string api_key;
     int requests = 1;
   } bench;
+
+  struct Serve {
+    std::string host = "127.0.0.1";
+    int port = 8080;
+    std::optional<std::string> model_name;
+    std::optional<int> lanes;  // this and swap_memory have a default for each kind of device
+    int queue = 256;
+    size_t kv_memory = 0;
+    std::optional<size_t> swap_memory;
+    std::vector<std::string> api_keys;
+    bool allow_no_key = false;
+    std::vector<std::string> allowed_hosts;
+    std::vector<std::string> allowed_origins;
+    size_t max_body = 32 << 20;
+    int max_connections = 512;
+    int idle_timeout = 60;  // seconds
+    int drain_timeout = 30;
+  } serve;
 };
 
 }  // namespace lockstep::cli

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 
+#include "server/guards.h"
 #include "text/utf8.h"
 
 namespace lockstep::cli {
@@ -53,6 +54,33 @@ std::optional<std::string> text_if(bool good, std::string_view text) {
   return good ? std::optional<std::string>(text) : std::nullopt;
 }
 
+std::optional<std::string> parse_address(std::string_view text) {
+  text = trimmed(text);
+  if (text.starts_with('[') && text.ends_with(']')) text = text.substr(1, text.size() - 2);
+  const std::string address = lower_case(text);
+  if (address == "localhost") return "127.0.0.1";
+  return text_if(server::is_ip_address(address), address);
+}
+
+std::optional<std::string> parse_host_name(std::string_view text) {
+  const std::string name = server::host_name(trimmed(text));
+  const bool plain = !name.empty() && trimmed(text).find_first_of("/* ") == std::string_view::npos;
+  return text_if(plain || name == "*", name);
+}
+
+// A browser leaves out the final slash, and a port that is the scheme's own.
+std::optional<std::string> parse_origin(std::string_view text) {
+  std::string origin = lower_case(trimmed(text));
+  if (origin == "*") return origin;
+  if (origin.ends_with('/')) origin.pop_back();
+  if (origin.ends_with(origin.starts_with("https:") ? ":443" : ":80"))
+    origin.erase(origin.rfind(':'));
+  const size_t scheme = origin.find("://");
+  return text_if(
+      scheme != std::string::npos && origin.find_first_of("/* ", scheme + 3) == std::string::npos,
+      origin);
+}
+
 }  // namespace
 
 std::string lower_case(std::string_view text) {
@@ -93,6 +121,12 @@ ValueKind<size_t> byte_size() {
   return {"SIZE", "a size with its unit, such as 23GiB or 8000MB", parse_size};
 }
 
+ValueKind<size_t> byte_size_or_zero() {
+  return {"SIZE", "0 or " + byte_size().expected, [](std::string_view text) {
+            return trimmed(text) == "0" ? std::optional<size_t>(0) : parse_size(text);
+          }};
+}
+
 ValueKind<bool> on_or_off() { return {"on|off", "on or off", parse_switch}; }
 
 ValueKind<std::string> any_text() {
@@ -113,6 +147,23 @@ ValueKind<std::string> identifier() {
   return {"NAME", "a name", [](std::string_view text) {
             return text_if(!trimmed(text).empty(), lower_case(trimmed(text)));
           }};
+}
+
+ValueKind<std::string> ip_address() {
+  return {"ADDRESS", "an IP address or localhost", parse_address};
+}
+
+ValueKind<std::string> api_key() {
+  return {"KEY", "a key that is not empty",
+          [](std::string_view text) { return text_if(!trimmed(text).empty(), trimmed(text)); }};
+}
+
+ValueKind<std::string> host_name() {
+  return {"NAME", "a host's name, such as host.docker.internal, or *", parse_host_name};
+}
+
+ValueKind<std::string> web_origin() {
+  return {"ORIGIN", "an origin, such as https://chat.example:8443, or *", parse_origin};
 }
 
 }  // namespace lockstep::cli

@@ -28,12 +28,20 @@ ValueKind<uint64_t> unsigned_64();
 ValueKind<float> real_number(float least, float most);
 // "23GiB", "8000 MB", "1.5G". A unit of one letter is binary.
 ValueKind<size_t> byte_size();
+ValueKind<size_t> byte_size_or_zero();
 ValueKind<bool> on_or_off();
 ValueKind<std::string> any_text();
 ValueKind<std::string> some_text();
 ValueKind<std::string> file_name();
 // In lower case.
 ValueKind<std::string> identifier();
+// In digits; "localhost" is 127.0.0.1.
+ValueKind<std::string> ip_address();
+// Without the white space around it, which HTTP does not carry.
+ValueKind<std::string> api_key();
+// These two are in the form that server::Access compares, or "*".
+ValueKind<std::string> host_name();
+ValueKind<std::string> web_origin();
 
 template <class T>
 ValueKind<T> choice(const std::vector<std::pair<std::string_view, T>>& choices) {

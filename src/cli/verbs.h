@@ -21,6 +21,7 @@ template <class... Args>
 }
 
 Exit run(const Settings& settings);
+Exit serve(const Settings& settings);
 Exit bench(const Settings& settings);
 Exit bench_url(const Settings& settings);  // what bench() does with --url
 Exit info(const Settings& settings);
@@ -34,6 +35,7 @@ enum VerbBits : unsigned {
   kInfo = 1U << 2,
   kPull = 1U << 3,
   kTokenize = 1U << 4,
+  kServe = 1U << 5,
   kBenchUrl = 1U << 6,
   kEitherBench = kBench | kBenchUrl,
   kEveryVerb = ~0U,
@@ -49,6 +51,7 @@ struct Verb {
 
 inline constexpr Verb kVerbs[] = {
     {"run", kRun, run, "Chat in the terminal, or answer once", "PROMPT"},
+    {"serve", kServe, serve, "Answer many clients over HTTP"},
     {"bench", kEitherBench, bench, "Measure prefill and decode, or a server under load"},
     {"info", kInfo, info, "Describe a model, its memory plan and the route of each op"},
     {"pull", kPull, pull, "Download a model and print its path"},
