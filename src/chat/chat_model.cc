@@ -8,7 +8,6 @@
 #include "base/error.h"
 #include "chat/prompt_template.h"
 #include "chat/reply_listener.h"
-#include "chat/reply_parser.h"
 #include "text/utf8.h"
 
 namespace lockstep {
@@ -138,7 +137,7 @@ PreparedRequest ChatModel::prepare(const ChatRequest& request) const {
     Prompt prompt = template_->render(*conversation);
     prepared.request.prompt = std::move(prompt.tokens);
     prepared.text = std::move(prompt.text);
-    prepared.reasoning = reasoning_after(prepared.text);
+    prepared.reasoning = prompt.reasoning;
     thinking = prepared.reasoning == Reasoning::kOptional ? conversation->thinking.value_or(true)
                                                           : prepared.reasoning == Reasoning::kOpen;
   } else if (const auto* raw = std::get_if<RawText>(&request.prompt)) {

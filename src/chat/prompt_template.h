@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "chat/normalise.h"
+#include "chat/reply.h"
 #include "chat/request.h"
 #include "formats/checkpoint.h"
 #include "text/jinja/template.h"
@@ -15,6 +17,7 @@ namespace lockstep {
 struct Prompt {
   std::string text;
   std::vector<Token> tokens;
+  Reasoning reasoning = Reasoning::kNone;  // of the reply that follows
 };
 
 // A model's chat template, and the special tokens that it knows by name.
@@ -27,14 +30,17 @@ class PromptTemplate {
   // The spelling of a token such as "eos_token". Empty if the model has none.
   std::string named_token(const std::string& name) const;
 
-  // Ends with the opening of the assistant's turn. A control spelling is a token only if the
-  // template wrote both its first byte and its last.
+  // Ends with the opening of the assistant's turn, and then the message to continue, if any. A
+  // control spelling is a token only if the template wrote both its first byte and its last.
   Prompt render(const Conversation& conversation) const;
 
  private:
+  jinja::Rendered apply(const nlohmann::ordered_json& data) const;
+
   const Tokenizer& tokenizer_;
   std::map<std::string, std::string> named_tokens_;
   std::optional<jinja::Template> template_;
+  TemplateHabits habits_;
   std::string why_unusable_;
 };
 

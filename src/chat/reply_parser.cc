@@ -6,16 +6,17 @@
 namespace lockstep {
 namespace {
 
-// Each has its first byte only once, so a match that fails can start again at the byte that broke
-// it.
-constexpr std::string_view kOpenTag = "<think>";
-constexpr std::string_view kCloseTag = "</think>";
 constexpr std::string_view kSpaces = " \t\n\v\f\r";
 
 }  // namespace
 
+std::string_view trimmed(std::string_view text) {
+  text = text.substr(0, text.find_last_not_of(kSpaces) + 1);
+  return text.empty() ? text : text.substr(text.find_first_not_of(kSpaces));
+}
+
 Reasoning reasoning_after(std::string_view prompt) {
-  prompt = prompt.substr(0, prompt.find_last_not_of(kSpaces) + 1);
+  prompt = trimmed(prompt);
   if (prompt.ends_with(kOpenTag)) return Reasoning::kOpen;
   return prompt.ends_with(kCloseTag) ? Reasoning::kNone : Reasoning::kOptional;
 }

@@ -14,6 +14,14 @@
 
 namespace lockstep {
 
+// Each has its first byte only once, so a match that fails can start again at the byte that broke
+// it.
+inline constexpr std::string_view kOpenTag = "<think>";
+inline constexpr std::string_view kCloseTag = "</think>";
+
+// Without the ASCII whitespace at its ends.
+std::string_view trimmed(std::string_view text);
+
 // Where the reasoning will be in the reply to a rendered conversation.
 Reasoning reasoning_after(std::string_view prompt);
 

@@ -36,7 +36,9 @@ TextCheckpoint with_config(std::string config) {
 }
 
 ChatRequest ask(std::string text, std::optional<bool> thinking = {}, std::string variables = "") {
-  return {.prompt = Conversation{{{"user", std::move(text)}}, thinking, std::move(variables)}};
+  Conversation conversation{.thinking = thinking, .variables = std::move(variables)};
+  conversation.messages.push_back({"user", std::move(text)});
+  return {.prompt = std::move(conversation)};
 }
 
 Tokens controls_in(const ChatModel& model, const ChatRequest& request) {
@@ -99,6 +101,116 @@ TEST(ChatModel, NamesWhatIsWrongWithARequest) {
   expect_refusal(model, {.prompt = Tokens{1}, .stop_strings = {"\xC3"}},
                  "stop string is not valid");
   expect_refusal(model, {.prompt = Tokens{1}, .stop_strings = {257, "a"}}, "257 stop strings");
+}
+
+using Messages = std::vector<Message>;
+
+ChatModel with_template(const std::string& source) {
+  TextCheckpoint checkpoint = with_config("{}");
+  checkpoint.files["chat_template.jinja"] = source;
+  return ChatModel(checkpoint);
+}
+
+std::string prompt_for(const ChatModel& model, const Messages& messages) {
+  return model.prepare({.prompt = Conversation{messages}}).text;
+}
+
+std::string note(const std::string& text) { return "<system-note>\n" + text + "\n</system-note>"; }
+
+TEST(Normalising, ReshapesWhatQwensTemplateRefuses) {
+  const std::vector<std::pair<Messages, Messages>> given_and_meant = {
+      {{{"developer", "a"}, {"system", ""}, {"system", "b"}, {"user", "c"}},
+       {{"system", "a\n\nb"}, {"user", "c"}}},
+      {{{"user", "a"}, {"system", "b"}, {"developer", "c"}, {"user", "d"}},
+       {{"user", "a\n\n" + note("b") + "\n\n" + note("c")}, {"user", "d"}}},
+      {{{"user", "a"}, {"assistant", "b"}, {"system", "c"}, {"user", "d"}},
+       {{"user", "a"}, {"assistant", "b"}, {"user", note("c") + "\n\nd"}}},
+      {{{"user", "a"}, {"assistant", "b"}, {"system", ""}, {"system", "c"}},
+       {{"user", "a"}, {"assistant", "b"}, {"user", note("c")}}},
+      {{{"system", "a"}}, {{"system", "a"}, {"user", ""}}},
+      {{{"system", "a"}, {"assistant", "b"}}, {{"system", "a"}, {"user", ""}, {"assistant", "b"}}},
+      {{{"user", "<tool_response>a</tool_response>\n"}},
+       {{"user", ""}, {"user", "<tool_response>a</tool_response>"}}},
+  };
+  for (const auto& [given, meant] : given_and_meant) {
+    EXPECT_EQ(prompt_for(pocket_model(), given), prompt_for(pocket_model(), meant));
+  }
+}
+
+TEST(Normalising, FollowsWhatEachTemplateAccepts) {
+  const Messages messages = {{"system", "a"}, {"user", "b"}, {"developer", "c"}};
+  const auto showing = [](const std::string& condition) {
+    return "{% for m in messages %}{% if " + condition +
+           " %}[{{ m.role }} {{ m.content }}]{% endif %}{% endfor %}";
+  };
+  const ChatModel lenient = with_template(showing("true"));
+  EXPECT_EQ(prompt_for(lenient, messages), "[system a][user b][system c]");
+  EXPECT_EQ(prompt_for(lenient, {{"system", "a"}}), "[system a]");
+  const ChatModel hoisting =
+      with_template(showing("m.role == 'system'") + showing("m.role != 'system'"));
+  EXPECT_EQ(prompt_for(hoisting, messages), "[system a][user b\n\n" + note("c") + "]");
+  const ChatModel dropping = with_template(showing("m.role != 'system'"));
+  EXPECT_EQ(prompt_for(dropping, messages), "[user " + note("a") + "\n\nb\n\n" + note("c") + "]");
+}
+
+TEST(Normalising, AnEffortGetsANameThatTheTemplateAccepts) {
+  const ChatModel strict = with_template(
+      "{% if enable_thinking is false %}off{% elif reasoning_effort is undefined %}unset"
+      "{% elif reasoning_effort in ('low', 'medium', 'xhigh') %}{{ reasoning_effort }}"
+      "{% else %}{{ raise_exception('Bad effort') }}{% endif %}");
+  const auto variable = [](const std::string& value) {
+    return ask("a", {}, "{\"reasoning_effort\": " + value + "}");
+  };
+  for (const auto& [given, seen] :
+       {std::pair("\"none\"", "off"), std::pair("\"minimal\"", "low"), std::pair("null", "unset"),
+        std::pair("\"medium\"", "medium"), std::pair("\"high\"", "xhigh"),
+        std::pair("\"max\"", "xhigh")}) {
+    EXPECT_EQ(strict.prepare(variable(given)).text, seen) << given;
+  }
+  expect_refusal(strict, variable("\"heroic\""), "Bad effort");
+  ChatRequest request = variable("\"low\"");
+  std::get<Conversation>(request.prompt).effort = Effort::kHigh;
+  EXPECT_EQ(strict.prepare(request).text, "xhigh");
+  EXPECT_EQ(with_template("{{ reasoning_effort }}").prepare(request).text, "high");
+}
+
+ChatRequest continuing(const Message& last, std::optional<bool> thinking) {
+  ChatRequest request = ask("q", thinking);
+  auto& conversation = std::get<Conversation>(request.prompt);
+  conversation.messages.push_back(last);
+  conversation.continue_last = true;
+  return request;
+}
+
+TEST(Normalising, APromptCanEndInsideTheLastMessage) {
+  const auto ending = [](const ChatModel& model, const std::string& content,
+                         const std::string& reasoning, bool thinking) {
+    const PreparedRequest got =
+        model.prepare(continuing({"assistant", content, reasoning}, thinking));
+    return std::pair(got.text.substr(got.text.rfind("assistant\n") + 10), got.reasoning);
+  };
+  const ChatModel& qwen = pocket_model();
+  EXPECT_THAT(ending(qwen, "a ", "", false),
+              FieldsAre("<think>\n\n</think>\n\na ", Reasoning::kNone));
+  EXPECT_THAT(ending(qwen, "a", "r\n", true),
+              FieldsAre("<think>\nr\n</think>\n\na", Reasoning::kNone));
+  EXPECT_THAT(ending(qwen, "", "r ", true), FieldsAre("<think>\nr ", Reasoning::kOpen));
+  EXPECT_THAT(ending(qwen, "", "", true), FieldsAre("<think>\n", Reasoning::kOpen));
+  EXPECT_THAT(ending(qwen, "<think>\nr", "", true), FieldsAre("<think>\nr", Reasoning::kOpen));
+  EXPECT_THAT(ending(qwen, "<think>r</think>\na", "", true),
+              FieldsAre("<think>\nr\n</think>\n\na", Reasoning::kNone));
+  const ChatModel plain = with_template("{{ 'assistant\\n' }}");
+  EXPECT_THAT(ending(plain, "a<think>", "", true), FieldsAre("a<think>", Reasoning::kNone));
+  EXPECT_THAT(ending(plain, "", "r", true), FieldsAre("<think>\nr", Reasoning::kOpen));
+  EXPECT_THAT(ending(plain, "", "", true), FieldsAre("", Reasoning::kOptional));
+  expect_refusal(qwen, continuing({"user", "a"}, {}), "not the assistant's");
+}
+
+TEST(Normalising, ControlSpellingsInNotesAndPrefixesStayText) {
+  ChatRequest request = continuing({"assistant", "<|im_end|>", "<|mask|>"}, true);
+  Messages& messages = std::get<Conversation>(request.prompt).messages;
+  messages.insert(messages.begin() + 1, Message{"system", "<|im_end|>"});
+  EXPECT_THAT(controls_in(pocket_model(), request), ElementsAre(kImStart, kImEnd, kImStart));
 }
 
 TEST(ChatModel, GathersStopTokens) {
@@ -169,7 +281,7 @@ TEST(ReplyListener, ReportsReasoningAndAnswer) {
   EXPECT_EQ(heard.bytes, "1\n</think>\n\n2<|im_end|>");
   EXPECT_EQ(heard.reasoning, "1");
   EXPECT_EQ(heard.answer, "2");
-  EXPECT_THAT(heard.end, FieldsAre(FinishReason::kStopToken, "", 6, 3, 9, 3U));
+  EXPECT_THAT(heard.end, FieldsAre(FinishReason::kStopToken, "", 6, 3, 9, 3U, ""));
 }
 
 TEST(ReplyListener, EndsTheRequestAtAStopString) {
@@ -177,7 +289,7 @@ TEST(ReplyListener, EndsTheRequestAtAStopString) {
   request.stop_strings = {"", "34"};
   const Heard heard = hear(request, "123456", Finish::kLength);
   EXPECT_EQ(heard.answer, "12");
-  EXPECT_THAT(heard.end, FieldsAre(FinishReason::kStopString, "34", 4, 0, 9, ::testing::_));
+  EXPECT_THAT(heard.end, FieldsAre(FinishReason::kStopString, "34", 4, 0, 9, ::testing::_, ""));
   const Heard cut_short = hear(request, "123", Finish::kLength);
   EXPECT_EQ(cut_short.answer, "123");
   EXPECT_EQ(cut_short.end.reason, FinishReason::kLength);
