@@ -1,0 +1,163 @@
+// Anthropic's Messages API.
+#include <utility>
+
+#include "server/agent_requests.h"
+#include "server/api_error.h"
+#include "server/routes.h"
+#include "server/translation.h"
+
+namespace lockstep::server {
+namespace {
+
+using Kind = ReplyEvent::Kind;
+
+// Clients drop a thinking block that has none. It is not checked when it comes back.
+constexpr std::string_view kSignature = "lockstep";
+
+// What is known of a message before the model runs.
+struct Heading {
+  std::string model;
+  size_t prompt_tokens = 0;
+  uint64_t seed = 0;
+};
+
+JsonObject usage(const Heading& heading, const ReplyEnd& end) {
+  return {{"input_tokens", heading.prompt_tokens},
+          {"cache_creation_input_tokens", 0},
+          {"cache_read_input_tokens", 0},
+          {"output_tokens", end.tokens},
+          {"output_tokens_details", JsonObject{{"thinking_tokens", end.reasoning_tokens}}}};
+}
+
+std::string_view stop_reason(FinishReason reason) {
+  if (reason == FinishReason::kStopString) return "stop_sequence";
+  if (reason == FinishReason::kLength) return "max_tokens";
+  return reason == FinishReason::kContext ? "model_context_window_exceeded" : "end_turn";
+}
+
+// `end` is null while the reply goes on.
+JsonObject with_stop(JsonObject object, const ReplyEnd* end) {
+  const bool matched = end != nullptr && end->reason == FinishReason::kStopString;
+  object.add("stop_reason", end != nullptr ? Json(stop_reason(end->reason)) : Json());
+  object.add("stop_sequence", matched ? Json(end->stop_string) : Json());
+  return object;
+}
+
+JsonObject message(const Heading& heading, const JsonArray& content, const ReplyEnd* end) {
+  return with_stop({{"id", fresh_id("msg_")},
+                    {"type", "message"},
+                    {"role", "assistant"},
+                    {"model", heading.model},
+                    {"content", content},
+                    {"usage", usage(heading, end != nullptr ? *end : ReplyEnd())},
+                    {"seed", heading.seed}},
+                   end);
+}
+
+JsonObject thinking_block(std::string_view text, std::string_view signature) {
+  return {{"type", "thinking"}, {"thinking", text}, {"signature", signature}};
+}
+
+JsonObject text_block(std::string_view text) { return {{"type", "text"}, {"text", text}}; }
+
+JsonObject whole_message(const Heading& heading, const Reply& reply) {
+  JsonArray content;
+  if (!reply.reasoning.empty()) content.add(thinking_block(reply.reasoning, kSignature));
+  if (!reply.answer.empty()) content.add(text_block(reply.answer));
+  return message(heading, content, &reply.end);
+}
+
+class MessageStream {
+ public:
+  MessageStream(Exchange& exchange, const Heading& heading)
+      : exchange_(exchange), heading_(heading) {}
+
+  void write(Replies& replies) {
+    exchange_.open_event_stream();
+    send("message_start", {{"message", message(heading_, {}, nullptr)}});
+    try {
+      while (const std::optional<ReplyEvent> event = replies.next()) take(*event);
+    } catch (...) {
+      exchange_.send_event("error", current_error(Dialect::kAnthropic).body);
+    }
+  }
+
+ private:
+  void take(const ReplyEvent& event) {
+    if (event.kind == Kind::kReasoning) {
+      enter_block(event.kind);
+      send_delta({{"type", "thinking_delta"}, {"thinking", event.text}});
+    } else if (event.kind == Kind::kAnswer) {
+      enter_block(event.kind);
+      send_delta({{"type", "text_delta"}, {"text", event.text}});
+    } else if (event.kind == Kind::kEnd) {
+      close_block();
+      send("message_delta",
+           {{"delta", with_stop({}, &event.end)}, {"usage", usage(heading_, event.end)}});
+      send("message_stop", {});
+    } else if (event.kind == Kind::kKeepAlive) {
+      send("ping", {});
+    }
+  }
+
+  void enter_block(Kind kind) {
+    if (open_block_ == kind) return;
+    close_block();
+    open_block_ = kind;
+    const JsonObject empty = kind == Kind::kReasoning ? thinking_block("", "") : text_block("");
+    send("content_block_start", {{"index", index_}, {"content_block", empty}});
+  }
+
+  void close_block() {
+    if (!open_block_) return;
+    if (open_block_ == Kind::kReasoning) {
+      send_delta({{"type", "signature_delta"}, {"signature", kSignature}});
+    }
+    send("content_block_stop", {{"index", index_}});
+    open_block_.reset();
+    ++index_;
+  }
+
+  void send_delta(const JsonObject& delta) {
+    send("content_block_delta", {{"index", index_}, {"delta", delta}});
+  }
+
+  void send(std::string_view type, JsonObject event) {
+    exchange_.send_event(type, event.add("type", type).text());
+  }
+
+  Exchange& exchange_;
+  const Heading& heading_;
+  std::optional<Kind> open_block_;
+  int index_ = 0;
+};
+
+}  // namespace
+
+void messages(const Service& service, Exchange& exchange) {
+  const RequestBody body(exchange.body());
+  const Field root = body.root();
+  const bool streamed = root["stream"].boolean_or(false);
+  std::vector<PreparedRequest> prepared;
+  prepared.push_back(service.chat.prepare(read_messages_request(root, service)));
+  const Request& request = prepared.front().request;
+  const Heading heading = {model_named(root, service), request.prompt.size(),
+                           request.sampling.seed};
+
+  const std::unique_ptr<Replies> replies = service.start(exchange, std::move(prepared));
+  if (streamed) {
+    MessageStream(exchange, heading).write(*replies);
+  } else {
+    exchange.respond(200, kJsonType, whole_message(heading, replies->collect().front()).text());
+  }
+}
+
+void count_message_tokens(const Service& service, Exchange& exchange) {
+  const RequestBody body(exchange.body());
+  const PreparedRequest prepared =
+      service.chat.prepare(read_messages_request(body.root(), service));
+  const JsonObject count = {{"input_tokens", prepared.request.prompt.size()}};
+  exchange.respond(200, kJsonType, count.text());
+}
+
+}  // namespace lockstep::server
