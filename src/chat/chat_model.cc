@@ -139,7 +139,7 @@ PreparedRequest ChatModel::prepare(const ChatRequest& request) const {
     prepared.text = std::move(prompt.text);
     prepared.reasoning = prompt.reasoning;
     thinking = prepared.reasoning == Reasoning::kOptional ? conversation->thinking.value_or(true)
-                                                          : prepared.reasoning == Reasoning::kOpen;
+                                                          : prepared.reasoning != Reasoning::kNone;
   } else if (const auto* raw = std::get_if<RawText>(&request.prompt)) {
     prepared.request.prompt = encode_raw(tokenizer_, raw->text);
     prepared.text = raw->text;

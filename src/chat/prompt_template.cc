@@ -160,6 +160,7 @@ Reasoning append_reply_start(jinja::Rendered& prompt, const Message& start) {
     const bool answered = !reply.content.empty();
     append_data(prompt, answered ? trimmed(reply.reasoning) : std::string_view(reply.reasoning));
     if (answered) prompt.text.append("\n").append(kCloseTag).append("\n\n");
+    if (!trimmed(reply.reasoning).empty()) state = Reasoning::kBegun;
   }
   append_data(prompt, reply.content);
   return reply.content.empty() ? state : Reasoning::kNone;

@@ -45,6 +45,7 @@ enum class Reasoning {
   kNone,      // it is all answer
   kOptional,  // the reply reasons if it begins with <think>
   kOpen,      // the prompt opened <think>
+  kBegun,     // and holds the start of the reasoning too, so leading whitespace counts
 };
 
 }  // namespace lockstep

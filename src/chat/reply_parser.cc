@@ -61,11 +61,11 @@ std::string StopScanner::finish() { return std::exchange(held_, {}); }
 
 ReplyParser::ReplyParser(Reasoning reasoning, std::span<const std::string> stop_strings)
     : stops_(stop_strings),
-      part_(reasoning == Reasoning::kNone   ? Part::kAnswer
-            : reasoning == Reasoning::kOpen ? Part::kReasoning
-                                            : Part::kUndecided),
+      part_(reasoning == Reasoning::kNone       ? Part::kAnswer
+            : reasoning == Reasoning::kOptional ? Part::kUndecided
+                                                : Part::kReasoning),
       reasoned_(part_ == Part::kReasoning),
-      after_tag_(reasoned_) {}
+      after_tag_(reasoning == Reasoning::kOpen) {}
 
 ReplyText ReplyParser::push(std::string_view bytes) {
   ReplyText out = sort(decoder_.push(bytes));

@@ -194,14 +194,14 @@ TEST(Normalising, APromptCanEndInsideTheLastMessage) {
               FieldsAre("<think>\n\n</think>\n\na ", Reasoning::kNone));
   EXPECT_THAT(ending(qwen, "a", "r\n", true),
               FieldsAre("<think>\nr\n</think>\n\na", Reasoning::kNone));
-  EXPECT_THAT(ending(qwen, "", "r ", true), FieldsAre("<think>\nr ", Reasoning::kOpen));
+  EXPECT_THAT(ending(qwen, "", "r ", true), FieldsAre("<think>\nr ", Reasoning::kBegun));
   EXPECT_THAT(ending(qwen, "", "", true), FieldsAre("<think>\n", Reasoning::kOpen));
-  EXPECT_THAT(ending(qwen, "<think>\nr", "", true), FieldsAre("<think>\nr", Reasoning::kOpen));
+  EXPECT_THAT(ending(qwen, "<think>\nr", "", true), FieldsAre("<think>\nr", Reasoning::kBegun));
   EXPECT_THAT(ending(qwen, "<think>r</think>\na", "", true),
               FieldsAre("<think>\nr\n</think>\n\na", Reasoning::kNone));
   const ChatModel plain = with_template("{{ 'assistant\\n' }}");
   EXPECT_THAT(ending(plain, "a<think>", "", true), FieldsAre("a<think>", Reasoning::kNone));
-  EXPECT_THAT(ending(plain, "", "r", true), FieldsAre("<think>\nr", Reasoning::kOpen));
+  EXPECT_THAT(ending(plain, "", "r", true), FieldsAre("<think>\nr", Reasoning::kBegun));
   EXPECT_THAT(ending(plain, "", "", true), FieldsAre("", Reasoning::kOptional));
   expect_refusal(qwen, continuing({"user", "a"}, {}), "not the assistant's");
 }

@@ -57,6 +57,10 @@ Parsed parse_whole(Reasoning reasoning, const std::string& bytes, const Strings&
   return {thought, answer, ""};
 }
 
+TEST(ReplyParser, KeepsTheSpaceThatContinuesReasoning) {
+  EXPECT_EQ(parse(Reasoning::kBegun, {" think\n</think>\n\nb"}), Parsed(" think", "b", ""));
+}
+
 TEST(ReplyParser, SplitsAtTheFirstCloser) {
   EXPECT_EQ(parse(Reasoning::kOpen, {"a <b\n</th", "ink>\n\nc </think>\n"}),
             Parsed("a <b", "c </think>\n", ""));
