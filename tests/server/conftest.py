@@ -8,8 +8,7 @@ import urllib.request
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-
-PATIENCE = 60  # seconds before something that must happen counts as a hang
+from wire import PATIENCE
 
 
 class Server:

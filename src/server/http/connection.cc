@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "base/log.h"
 #include "server/api_error.h"
 #include "server/http/request_parser.h"
 
@@ -20,9 +21,8 @@ using Phase = Channel::Phase;
 constexpr auto kPartingSilence = 1s;
 constexpr auto kPartingTime = 10s;
 
-[[noreturn]] void refuse_as_stopping() {
-  throw ApiError(503, "the server is stopping, and cannot finish this request");
-}
+// Events past this size leave without waiting for the others, so that they never pile up.
+constexpr size_t kEventBatchBytes = 64 << 10;
 
 std::string http_date() {
   const std::time_t now = std::time(nullptr);
@@ -61,9 +61,16 @@ struct Connection {
       } else if (Clock::now() < deadline && channel.phase() != Phase::kStopping) {
         channel.pause(Direction::kWrite, deadline);
       } else {
+        cut_short = channel.phase() == Phase::kStopping;
         throw ClientGone();
       }
     }
+  }
+
+  void refuse_if_stopping() {
+    if (channel.phase() != Phase::kStopping) return;
+    cut_short = true;
+    throw ApiError(503, "the server is stopping, and cannot finish this request");
   }
 
   // False if the connection is idle for too long, or while the server drains.
@@ -86,6 +93,7 @@ struct Connection {
   Channel& channel;
   const HttpLimits& limits;
   bool surplus = false;
+  bool cut_short = false;
   std::string input;
 };
 
@@ -151,16 +159,16 @@ class HttpExchange final : public Arrival {
   void send_event(std::string_view name, std::string_view data) override {
     if (!name.empty()) events_.append("event: ").append(name).append("\n");
     events_.append("data: ").append(data).append("\n\n");
+    if (events_.size() >= kEventBatchBytes) flush();
   }
 
   bool wait(std::chrono::milliseconds timeout) override {
     const auto deadline = Clock::now() + timeout;
     Channel& channel = connection_.channel;
-    frame_events();
     flush();
     while (true) {
       read_ahead();
-      if (channel.phase() == Phase::kStopping) refuse_as_stopping();
+      connection_.refuse_if_stopping();
       if (channel.take_wake_up()) return true;
       if (Clock::now() >= deadline) return false;
       channel.pause(Direction::kRead, deadline);
@@ -188,7 +196,7 @@ class HttpExchange final : public Arrival {
   void read_more() {
     const auto deadline = std::min(deadline_, Clock::now() + connection_.limits.idle_timeout);
     if (connection_.read(deadline, Phase::kStopping)) return;
-    if (connection_.channel.phase() == Phase::kStopping) refuse_as_stopping();
+    connection_.refuse_if_stopping();
     if (connection_.surplus) refuse_as_surplus();
     throw ApiError(408, "the request arrived too slowly");
   }
@@ -217,6 +225,7 @@ class HttpExchange final : public Arrival {
   }
 
   void flush() {
+    frame_events();
     connection_.write(output_);
     output_.clear();
   }
@@ -235,18 +244,19 @@ class HttpExchange final : public Arrival {
 
 }  // namespace
 
-void serve_connection(Channel& channel, const HttpLimits& limits, bool surplus,
+bool serve_connection(Channel& channel, const HttpLimits& limits, bool surplus,
                       const HttpHandler& handler) {
   Connection connection{.channel = channel, .limits = limits, .surplus = surplus};
   try {
     while (surplus || connection.await_request()) {
       HttpExchange exchange(connection);
       handler(exchange);
-      if (!exchange.finish()) return;
+      if (!exchange.finish()) break;
     }
   } catch (const ClientGone&) {
-    return;
+    log::debug("a client has left");
   }
+  return !connection.cut_short;
 }
 
 }  // namespace lockstep::server

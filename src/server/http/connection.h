@@ -40,8 +40,8 @@ class Arrival : public Exchange {
 using HttpHandler = std::function<void(Arrival&)>;
 
 // Handles requests until the connection should close. On a `surplus` connection, one past the
-// limit, read_head() refuses the first.
-void serve_connection(Channel& channel, const HttpLimits& limits, bool surplus,
+// limit, read_head() refuses the first. Returns false if the server stopped in mid-request.
+bool serve_connection(Channel& channel, const HttpLimits& limits, bool surplus,
                       const HttpHandler& handler);
 
 }  // namespace lockstep::server

@@ -30,6 +30,7 @@ class Exchange {
 
   // Adds a server-sent event, whose `data` is one line. An empty name leaves out the `event:` line.
   // Events leave together at the next wait(), or when the handler returns, which ends the stream.
+  // A large batch leaves at once, so this too may throw ClientGone.
   virtual void send_event(std::string_view name, std::string_view data) = 0;
 
   // Returns true when woken and false after the timeout. Throws ClientGone as soon as it is so,

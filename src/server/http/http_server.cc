@@ -104,7 +104,7 @@ std::string url_of(const tcp::endpoint& endpoint) {
 
 }  // namespace
 
-// All its state belongs to the thread that calls run().
+// Its state, but for cut_short_, belongs to the thread that calls run().
 class HttpServer::Acceptor {
  public:
   explicit Acceptor(const Options& options) : options_(options) {
@@ -129,7 +129,7 @@ class HttpServer::Acceptor {
     log::info("listening on {}", url_of(endpoint_));
     while (phase_ == Phase::kServing || !connections_.empty()) context_.run_one();
     signals_.clear();
-    return phase_ == Phase::kDraining;
+    return !cut_short_;
   }
 
   void request_drain() {
@@ -211,7 +211,7 @@ class HttpServer::Acceptor {
     try {
       channel->socket().non_blocking(true);
       channel->socket().set_option(tcp::no_delay(true));
-      serve_connection(*channel, options_.limits, surplus, *handler_);
+      if (!serve_connection(*channel, options_.limits, surplus, *handler_)) cut_short_ = true;
     } catch (const std::exception& error) {
       log::error("a connection failed: {}", error.what());
     }
@@ -232,6 +232,7 @@ class HttpServer::Acceptor {
   Phase phase_ = Phase::kServing;
   std::map<ChannelPointer, std::thread> connections_;
   size_t surplus_ = 0;  // of those
+  std::atomic<bool> cut_short_ = false;
   Clock::time_point next_warning_;
 };
 
