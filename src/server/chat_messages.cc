@@ -1,5 +1,6 @@
 #include "server/chat_messages.h"
 
+#include "chat/normalise.h"
 #include "server/translation.h"
 
 namespace lockstep::server {
@@ -23,8 +24,7 @@ std::string read_content(const Field& content) {
   if (content && !content.is_array()) content.refuse("must be a string or an array of parts");
   std::string text;
   for (size_t index = 0; index < content.size(); ++index) {
-    if (index > 0) text += '\n';
-    text += read_part(content.at(index));
+    add_paragraph(text, read_part(content.at(index)));
   }
   return text;
 }

@@ -108,7 +108,7 @@ void send_stream(Exchange& exchange, Replies& replies, Response& response, bool 
       if (event->kind == Kind::kKeepAlive) {
         // A chunk, since some clients' timers do not see a comment.
         send_choice(response.first_unfinished());
-      } else if (event->kind != Kind::kToken && event->kind != Kind::kPromptToken) {
+      } else if (event->kind != Kind::kToken) {  // a token leaves with the text that it completes
         send_choice(event->reply);
       }
     }
@@ -132,6 +132,16 @@ int read_choice_count(const Field& root, size_t prompts) {
     best_of.refuse("must not exceed n: the server does not rank replies");
   }
   return count;
+}
+
+// Each choice has a matcher of its own, several times the size of the strings.
+void check_stop_size(const Field& root, const PreparedRequest& prepared, size_t choices) {
+  constexpr size_t kMaxBytes = 1 << 20;
+  size_t bytes = 0;
+  for (const std::string& text : prepared.stop_strings) bytes += text.size();
+  if (bytes * choices > kMaxBytes) {
+    root["stop"].refuse(fmt::format("must be at most {} bytes over all choices", kMaxBytes));
+  }
 }
 
 }  // namespace
@@ -169,6 +179,7 @@ void respond_with_choices(const Service& service, Exchange& exchange, const Fiel
                           const ChoiceFormat& format, std::vector<ChoicePrompt> prompts) {
   const std::string model = model_named(root, service);
   const int count = read_choice_count(root, prompts.size());
+  check_stop_size(root, prompts.front().prepared, count * prompts.size());
   const bool streamed = root["stream"].boolean_or(false);
   const bool include_usage = root["stream_options"]["include_usage"].boolean_or(false);
   std::vector<Token> stop_tokens = read_tokens(root["stop_token_ids"], service.limits.vocabulary);

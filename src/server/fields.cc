@@ -65,6 +65,9 @@ class TreeBuilder : public nlohmann::json_sax<nlohmann::json> {
 
  private:
   JsonNode& next_node() {
+    if (++values_ > kMaxValues) {
+      throw ApiError(400, fmt::format("the body holds more than {} values", kMaxValues));
+    }
     if (open_.empty()) return root_;
     if (auto* array = std::get_if<Array>(&open_.back()->value)) return array->emplace_back();
     return std::get<Object>(open_.back()->value).back().second;
@@ -91,7 +94,11 @@ class TreeBuilder : public nlohmann::json_sax<nlohmann::json> {
     return true;
   }
 
+  // A value may take two bytes in the text, and takes forty here.
+  static constexpr size_t kMaxValues = 4'000'000;
+
   JsonNode& root_;
+  size_t values_ = 0;
   std::vector<JsonNode*> open_;
 };
 
