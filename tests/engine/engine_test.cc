@@ -1,7 +1,9 @@
 // How requests are checked, queued, cut into steps and ended.
 #include <cstdlib>
+#include <cstring>
 #include <limits>
 
+#include "engine/pager.h"
 #include "engine/scheduler.h"
 #include "engine/support.h"
 #include "support/targets.h"
@@ -27,11 +29,6 @@ namespace {
 
 using ::testing::ElementsAre;
 using ::testing::FieldsAre;
-
-Request greedy(int prompt_size, int max_tokens) {
-  Random random(prompt_size);
-  return {random_tokens(random, prompt_size), {.temperature = 0}, max_tokens};
-}
 
 TEST(RequestCheck, NamesTheFieldThatIsWrong) {
   constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
@@ -78,31 +75,125 @@ auto lane(int slot, int position, int rows) {
                    ::testing::SizeIs(divide_up(position + rows, kPageTokens)));
 }
 
-TEST(Scheduler, PutsRepliesFirstAndFillsTheStepWithChunksOnTheGrid) {
-  std::vector<Sequence> running{{.request = greedy(500, 1), .slot = 0},
-                                {.request = greedy(64, 9), .slot = 1, .position = 64, .last = 7},
-                                {.request = greedy(100, 1), .slot = 2},
-                                {.request = greedy(10, 1), .slot = 3}};
-  Pool pages(32);
-  Scheduler scheduler({.rows = 192, .outputs = 67, .slots = 4});
-  const Step& step = scheduler.schedule(running, pages);
-  EXPECT_THAT(step.lanes, ElementsAre(lane(1, 64, 1), lane(0, 0, 128), lane(3, 0, 10)));
+// Gives each a slot, and pages for more than any of these tests read.
+std::vector<Sequence> admitted(std::initializer_list<Request> requests) {
+  std::vector<Sequence> running;
+  running.reserve(requests.size());
+  for (const Request& request : requests) {
+    Sequence& sequence = running.emplace_back();
+    sequence.request = request;
+    sequence.slot = static_cast<int>(running.size()) - 1;
+    sequence.pages.resize(8);
+  }
+  return running;
+}
+
+TEST(Scheduler, PutsRepliesFirstThenShortPromptsAndFillsTheStepWithChunksOnTheGrid) {
+  auto running =
+      admitted({greedy(500, 1), greedy(64, 9), greedy(100, 1), greedy(10, 1), greedy(5, 1)});
+  running[1].position = 64;
+  running[1].last = 7;
+  running[4].stalled = true;
+  Scheduler scheduler({.rows = 256, .outputs = 68, .slots = 5});
+  const Step& step = scheduler.schedule(running);
+  EXPECT_THAT(step.lanes,
+              ElementsAre(lane(1, 64, 1), lane(3, 0, 10), lane(2, 0, 100), lane(0, 0, 128)));
   EXPECT_EQ(step.tokens[0], 7);
-  EXPECT_THAT(step.outputs, ElementsAre(FieldsAre(0, 1, 65, Output::kDraw),
-                                        FieldsAre(138, 3, 10, Output::kDraw)));
+  EXPECT_THAT(step.outputs,
+              ElementsAre(FieldsAre(0, 1, 65, Output::kDraw), FieldsAre(10, 3, 10, Output::kDraw),
+                          FieldsAre(110, 2, 100, Output::kDraw)));
+}
+
+TEST(Scheduler, ShortPromptsCannotStarveALongOne) {
+  const auto running = admitted({greedy(500, 1), greedy(100, 1)});
+  Scheduler scheduler({.rows = 128, .outputs = 65, .slots = 2});
+  for (int turn = 0; turn < 2; ++turn) {
+    EXPECT_THAT(scheduler.schedule(running).lanes, ElementsAre(lane(1, 0, 100)));
+    EXPECT_THAT(scheduler.schedule(running).lanes, ElementsAre(lane(0, 0, 128)));
+  }
 }
 
 TEST(Scheduler, ScoresNoMoreRowsThanThereAreOutputs) {
-  std::vector<Sequence> running{{.request = greedy(500, 0), .slot = 0, .position = 128},
-                                {.request = greedy(1, 1), .slot = 1},
-                                {.request = greedy(1, 1), .slot = 2}};
+  auto running = admitted({greedy(500, 0), greedy(1, 1), greedy(400, 1)});
+  running[0].position = 128;
   running[0].request.score_prompt = true;
-  Pool pages(32);
   Scheduler scheduler({.rows = 256, .outputs = 65, .slots = 3});
-  const Step& step = scheduler.schedule(running, pages);
-  EXPECT_THAT(step.lanes, ElementsAre(lane(0, 128, 64), lane(1, 0, 1)));
+  const Step& step = scheduler.schedule(running);
+  EXPECT_THAT(step.lanes, ElementsAre(lane(1, 0, 1), lane(0, 128, 64)));
   ASSERT_EQ(step.outputs.size(), 65);
-  EXPECT_THAT(step.outputs[63], FieldsAre(63, 0, 192, running[0].request.prompt[192]));
+  EXPECT_THAT(step.outputs[64], FieldsAre(64, 0, 192, running[0].request.prompt[192]));
+}
+
+// A page is one number, which says whose it is and where in the sequence it belongs.
+struct NumberedCache : KvCache {
+  void save_page(int32_t page, std::span<std::byte> to) const override {
+    std::memcpy(to.data(), &numbers.at(page), to.size());
+  }
+  void restore_page(int32_t page, std::span<const std::byte> from) override {
+    std::memcpy(&numbers.at(page), from.data(), from.size());
+  }
+
+  // Checks the pages that the sequence has written, and writes its next rows.
+  void advance(Sequence& sequence, int rows) {
+    const int written = divide_up(sequence.position, kPageTokens);
+    sequence.position += rows;
+    for (int i = 0; i < divide_up(sequence.position, kPageTokens); ++i) {
+      uint64_t& number = numbers.at(sequence.pages.at(i));
+      if (i >= written) number = sequence.id << 8 | i;
+      ASSERT_EQ(number, sequence.id << 8 | i);
+    }
+  }
+
+  std::vector<uint64_t> numbers;
+};
+
+// Sequences take a page in nearly every step here, so this reaches states that a model is too slow
+// to.
+void run_sequences_through(Pager& pager, NumberedCache& cache, int context_pages, Random& random) {
+  const auto draw_sequence = [&](uint64_t id) {
+    const int most = 1 + static_cast<int>(random() % context_pages);
+    Sequence sequence{.id = id, .most_pages = most};
+    sequence.request.prompt.resize((1 + random() % most) * kPageTokens);
+    return sequence;
+  };
+  std::vector<Sequence> running;
+  for (Sequence next = draw_sequence(1); next.id < 60 || !running.empty();) {
+    pager.provide(running);
+    while (next.id < 60 && running.size() < 8 && pager.admit(next, running)) {
+      running.push_back(std::exchange(next, draw_sequence(next.id + 1)));
+    }
+    ASSERT_FALSE(running.empty() || running[0].stalled);
+    for (Sequence& sequence : running) {
+      if (!sequence.stalled && random() % 4 > 0) {
+        ASSERT_NO_FATAL_FAILURE(cache.advance(sequence, kPageTokens));
+      }
+      if (sequence.position == sequence.most_pages * kPageTokens || random() % 50 == 0) {
+        pager.release(sequence);
+      }
+    }
+    std::erase_if(running, [](const Sequence& each) { return each.pages_held() == 0; });
+  }
+}
+
+TEST(Pager, NeverStallsTheOldestNorLosesAPage) {
+  Random random(5);
+  uint64_t swaps = 0;
+  for (int trial = 0; trial < 500; ++trial) {
+    const int context_pages = 1 + static_cast<int>(random() % 12);
+    const int pages = context_pages + static_cast<int>(random() % 12);
+    const int swap_pages = static_cast<int>(random() % 12);
+    NumberedCache cache;
+    cache.numbers.resize(pages);
+    Pager pager({.capacity = {.pages = pages},
+                 .kv_bytes = pages * sizeof(uint64_t),
+                 .swap_pages = swap_pages,
+                 .swap_bytes = swap_pages * sizeof(uint64_t)},
+                cache);
+    ASSERT_NO_FATAL_FAILURE(run_sequences_through(pager, cache, context_pages, random)) << trial;
+    ASSERT_EQ(pager.pages_used() + pager.pages_swapped(), 0);
+    swaps += pager.total_swapped_out();
+  }
+  EXPECT_GT(swaps, 1000);
 }
 
 class EngineTest : public DeviceTest {
@@ -171,6 +262,22 @@ TEST_P(EngineTest, APromptAdvancesInEveryStepBesideAReply) {
   EXPECT_EQ(replying->reply.size(), 4);
 }
 
+TEST_P(EngineTest, ASwappedSequenceKeepsNewcomersOutUntilItIsCancelled) {
+  Engine engine = start(
+      {.lanes = 3, .context = 192, .kv_memory = 3 * kPocketPageBytes, .swap_memory = SIZE_MAX});
+  submit(engine, greedy(62, 9));
+  const auto swapped = std::make_shared<Recording>();
+  const Engine::RequestId id = engine.submit(greedy(64, 9), swapped);
+  for (int i = 0; i < 4; ++i) engine.step();
+  submit(engine, greedy(1, 1));
+  engine.step();
+  EXPECT_THAT(engine.stats(), FieldsAre(1, 2, 1, 3, 1, 5, 126, 8, 1));
+  engine.cancel(id);
+  EXPECT_EQ(swapped->finish, Finish::kCancelled);
+  engine.step();
+  EXPECT_THAT(engine.stats(), FieldsAre(0, 1, 0, 2, 0, 6, 127, 10, 1));
+}
+
 TEST_P(EngineTest, ScoringAReplyGivesTheLogProbabilitiesThatItWasDrawnWith) {
   Engine engine = start({.context = 128});
   Request request = greedy(60, 8);
@@ -217,11 +324,15 @@ TEST_P(EngineTest, WeightsThatAreNotNumbersAreAnError) {
     TensorInfo& info = corrupt.infos.at(name);
     info.type = DType::kF32;
     corrupt.replaced[name] = {info, std::as_bytes(std::span(nans)).first(info.size_bytes())};
-    const auto answer = [&] {
-      Engine engine(device(), corrupt, {.context = 64});
-      complete(engine, greedy(3, 1));
+    const auto answer = [&]() -> std::string {
+      try {
+        Engine engine(device(), corrupt, {.context = 64});
+        return complete(engine, greedy(3, 1))->cause;
+      } catch (const Error& refusal) {  // a back end may notice while it loads them
+        return refusal.what();
+      }
     };
-    EXPECT_THAT(answer, fails_with("corrupt")) << name;
+    EXPECT_THAT(answer(), ::testing::HasSubstr("corrupt")) << name;
   }
 }
 

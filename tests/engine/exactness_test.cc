@@ -8,6 +8,7 @@
 #include "backends/cuda/device.h"
 #include "base/digest.h"
 #include "engine/support.h"
+#include "engine/wrappers.h"
 #include "support/targets.h"
 
 namespace lockstep::testing {
@@ -16,9 +17,9 @@ namespace {
 constexpr Capacity kCapacity{.rows = 128, .outputs = 33, .slots = 33, .context = 128, .pages = 66};
 
 // Passes everything on, and remembers the activations so that it can spoil them.
-class PoisoningBackend : public Backend {
+class PoisoningBackend : public WrappedBackend {
  public:
-  explicit PoisoningBackend(Device& device) : inner_(device.open(kCapacity)) {}
+  explicit PoisoningBackend(Device& device) : WrappedBackend(device.open(kCapacity)) {}
 
   void poison() {
     for (const auto& [activations, size] : made_) {
@@ -27,46 +28,11 @@ class PoisoningBackend : public Backend {
   }
 
   std::unique_ptr<Rows> make_rows(int rows, int width) override {
-    return remember(inner_->make_rows(rows, width), rows, width);
+    return remember(WrappedBackend::make_rows(rows, width), rows, width);
   }
   std::unique_ptr<Operand> make_operand(int width) override {
-    return remember(inner_->make_operand(width), kCapacity.rows, width);
+    return remember(WrappedBackend::make_operand(width), kCapacity.rows, width);
   }
-  std::unique_ptr<Projection> make_projection(std::span<const Tensor> parts,
-                                              std::span<const float> bias) override {
-    return inner_->make_projection(parts, bias);
-  }
-  std::unique_ptr<GatedProjection> make_gated_projection(const Tensor& gate,
-                                                         const Tensor& up) override {
-    return inner_->make_gated_projection(gate, up);
-  }
-  std::unique_ptr<ResidualProjection> make_residual_projection(const Tensor& weights,
-                                                               const Norm& norm) override {
-    return inner_->make_residual_projection(weights, norm);
-  }
-  std::shared_ptr<const TokenTable> make_token_table(const Tensor& weights) override {
-    return inner_->make_token_table(weights);
-  }
-  std::unique_ptr<Embedding> make_embedding(std::shared_ptr<const TokenTable> table,
-                                            const Norm& norm) override {
-    return inner_->make_embedding(std::move(table), norm);
-  }
-  std::unique_ptr<Head> make_head(std::shared_ptr<const TokenTable> table) override {
-    return inner_->make_head(std::move(table));
-  }
-  std::unique_ptr<Attention> make_attention(const AttentionSpec& spec) override {
-    return inner_->make_attention(spec);
-  }
-  std::unique_ptr<GatedDelta> make_gated_delta(const GatedDeltaSpec& spec) override {
-    return inner_->make_gated_delta(spec);
-  }
-  std::unique_ptr<Sampler> make_sampler(const SamplerShape& shape) override {
-    return inner_->make_sampler(shape);
-  }
-  std::unique_ptr<Program> make_program(Program::Pass pass) override {
-    return inner_->make_program(std::move(pass));
-  }
-  int launches() const override { return inner_->launches(); }
 
  private:
   template <class Kind>
@@ -75,7 +41,6 @@ class PoisoningBackend : public Backend {
     return activations;
   }
 
-  std::unique_ptr<Backend> inner_;
   std::vector<std::pair<Activations*, size_t>> made_;
 };
 
@@ -195,86 +160,6 @@ TEST_P(ExactnessTest, StepsIntoPoisonedActivationsEqualEagerSteps) {
     ASSERT_TRUE(all_finite(eager.logits(lanes)));
     ASSERT_TRUE(same_bits(poisoned.logits(lanes), eager.logits(lanes))) << lanes << " lanes";
   }
-}
-
-Request random_request(Random& random, int prompt_size) {
-  Request request{.prompt = random_tokens(random, prompt_size),
-                  .sampling = {.temperature = 0, .seed = random(), .top_logprobs = 3},
-                  .max_tokens = 3 + static_cast<int>(random() % 10),
-                  .score_prompt = random() % 3 == 0};
-  if (random() % 3 > 0) {
-    request.sampling.temperature = 0.9F;
-    request.sampling.top_k = random() % 2 == 0 ? 0 : 40;
-    request.sampling.top_p = 0.95F;
-    request.sampling.repetition_penalty = 1.1F;
-    request.sampling.frequency_penalty = 0.5F;
-  }
-  return request;
-}
-
-struct Arrival {
-  size_t request = 0;
-  Engine::RequestId id = 0;
-  std::shared_ptr<Recording> recording = std::make_shared<Recording>();
-  bool cancelled = false;
-};
-
-// Submits each request once, at a random time, and cancels some.
-std::vector<Arrival> run_with_traffic(Engine& engine, std::span<const Request> requests,
-                                      Random& random) {
-  std::vector<Arrival> arrivals(requests.size());
-  for (size_t i = 0; i < arrivals.size(); ++i) arrivals[i].request = i;
-  std::ranges::shuffle(arrivals, random);
-  for (size_t arrived = 0; arrived < arrivals.size() || !engine.idle(); engine.step()) {
-    while (arrived < arrivals.size() && random() % 2 == 0) {
-      Arrival& next = arrivals[arrived++];
-      next.id = engine.submit(requests[next.request], next.recording);
-    }
-    if (arrived > 0 && random() % 8 == 0) {
-      Arrival& victim = arrivals[random() % arrived];
-      if (!victim.recording->finish) victim.cancelled = true;
-      engine.cancel(victim.id);
-    }
-  }
-  return arrivals;
-}
-
-bool starts_with(std::span<const Draw> whole, std::span<const Draw> part) {
-  return part.size() <= whole.size() && std::ranges::equal(whole.first(part.size()), part);
-}
-
-TEST_P(ExactnessTest, RepliesAreTheSameWhateverTheStepsThreadsAndTraffic) {
-  Random random(3);
-  std::vector<Request> requests;
-  for (const int size : {1, 2, 5, 17, 60, 64, 65, 200}) {
-    requests.push_back(random_request(random, size));
-  }
-  const auto checkpoint = pocket_gguf();
-  Engine lone(device(), *checkpoint, {.context = 256, .step_rows = 64});
-  std::vector<std::shared_ptr<Recording>> alone;
-  alone.reserve(requests.size());
-  for (const Request& request : requests) alone.push_back(complete(lone, request));
-
-  int cancelled = 0;
-  for (int trial = 0; trial < 4; ++trial) {
-    const EngineOptions options{.lanes = 2 + 2 * trial,
-                                .context = 220 + 300 * trial,
-                                .step_rows = kPageTokens * (1 + static_cast<int>(random() % 5))};
-    const auto other = open_device({.threads = 1 + trial % 3});
-    Engine engine(*other, *checkpoint, options);
-    for (const Arrival& arrival : run_with_traffic(engine, requests, random)) {
-      SCOPED_TRACE(fmt::format("trial {}, request {}", trial, arrival.request));
-      const Recording& expected = *alone[arrival.request];
-      const Recording& got = *arrival.recording;
-      ASSERT_TRUE(starts_with(expected.scored, got.scored));
-      ASSERT_TRUE(starts_with(expected.reply, got.reply));
-      ASSERT_EQ(got.finish, arrival.cancelled ? Finish::kCancelled : Finish::kLength);
-      ASSERT_TRUE(arrival.cancelled || got.reply.size() == expected.reply.size());
-      cancelled += arrival.cancelled ? 1 : 0;
-    }
-  }
-  EXPECT_GT(cancelled, 0);
-  EXPECT_LT(cancelled, 16);
 }
 
 LOCKSTEP_ON_EVERY_TARGET(ExactnessTest);

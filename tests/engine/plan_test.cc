@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "engine/support.h"
+#include "engine/wrappers.h"
 #include "models/layout.h"
 #include "support/targets.h"
 
@@ -139,9 +140,29 @@ TEST_P(PlanTest, TakesTheCacheThatItsLanesNeedAndNoMore) {
 
 TEST_P(PlanTest, TheDefaultContextIsTheModelsOrTheLongestThatFits) {
   EXPECT_EQ(plan({}).capacity.context, 262144);
-  const size_t enough = plan({.lanes = 2, .context = 1024}).total_bytes();
+  const MemoryPlan one = plan({.lanes = 2, .context = 1024, .kv_memory = 16 * kPocketPageBytes});
+  const size_t enough = one.total_bytes();
   EXPECT_EQ(plan({.lanes = 2, .device_memory = enough}).capacity.context, 1024);
   EXPECT_EQ(plan({.lanes = 2, .device_memory = enough - 1}).capacity.context, 960);
+  EXPECT_EQ(plan({.lanes = 2, .kv_memory = one.kv_bytes}).capacity.context, 1024);
+}
+
+TEST_P(PlanTest, ThePoolTakesWhatMemoryAllowsAndTheSwapAreaWhatThePoolLacks) {
+  EngineOptions options{.lanes = 4, .context = 256, .swap_memory = SIZE_MAX};
+  const MemoryPlan whole = plan(options);
+  EXPECT_EQ(whole.swap_bytes, 0);
+
+  options.device_memory = whole.total_bytes() - 6 * kPocketPageBytes;
+  EXPECT_EQ(plan(options).capacity.pages, 10);
+  EXPECT_EQ(plan(options).swap_pages, 6);
+
+  options.kv_memory = 6 * kPocketPageBytes - 1;
+  options.swap_memory = 3 * kPocketPageBytes - 1;
+  EXPECT_EQ(plan(options).kv_bytes, 5 * kPocketPageBytes);
+  EXPECT_EQ(plan(options).swap_bytes, 2 * kPocketPageBytes);
+
+  options.kv_memory = 3 * kPocketPageBytes;
+  EXPECT_THAT(planning(options), fails_with("--kv-memory allows 204.0 KiB; use --context 192"));
 }
 
 TEST_P(PlanTest, RefusesWhatDoesNotFitAndSaysWhatWould) {
@@ -154,8 +175,10 @@ TEST_P(PlanTest, RefusesWhatDoesNotFitAndSaysWhatWould) {
               fails_with("--device-memory allows 1.0 MiB; use a smaller model"));
   EXPECT_THAT(planning({.lanes = 64, .device_memory = enough}), fails_with("fewer lanes"));
 
-  const EditedCheckpoint large = headers_of_the_27b();
-  const EngineOptions terabytes{.lanes = 256, .context = 262144, .device_memory = SIZE_MAX};
+  EditedCheckpoint large = headers_of_the_27b();
+  large.keys.set("qwen35.context_length", int64_t{1} << 24);
+  const EngineOptions terabytes{
+      .context = 1 << 24, .device_memory = SIZE_MAX, .kv = KvFormat::kF16};
   EXPECT_THAT([&] { Engine(device(), large, terabytes); }, fails_with(device().name() + " has"));
 }
 
@@ -169,23 +192,11 @@ TEST_P(PlanTest, RefusesOptionsOutOfRange) {
 }
 
 // A device's costs, with the memory of a large card.
-class RoomyDevice : public Device {
+class RoomyDevice : public WrappedDevice {
  public:
-  explicit RoomyDevice(Device& inner) : inner_(inner) {}
+  using WrappedDevice::WrappedDevice;
 
   size_t free_memory() const override { return size_t{80} << 30; }
-
-  std::string name() const override { return inner_.name(); }
-  std::vector<RouteInfo> routes() const override { return inner_.routes(); }
-  int preferred_rows() const override { return inner_.preferred_rows(); }
-  size_t used_memory() const override { return inner_.used_memory(); }
-  size_t weight_bytes(const TensorInfo& of) const override { return inner_.weight_bytes(of); }
-  size_t overhead_bytes(const Capacity& of) const override { return inner_.overhead_bytes(of); }
-  double measure_bandwidth() override { return inner_.measure_bandwidth(); }
-  std::unique_ptr<Backend> open(const Capacity& capacity) override { return inner_.open(capacity); }
-
- private:
-  Device& inner_;
 };
 
 TEST_P(PlanTest, The27BNeedsLittleBesideItsWeightsStateAndCache) {
@@ -197,6 +208,14 @@ TEST_P(PlanTest, The27BNeedsLittleBesideItsWeightsStateAndCache) {
   const size_t values =
       (planned.working_bytes - roomy.overhead_bytes(planned.capacity)) / kBytesPerActivation;
   EXPECT_LT(values * sizeof(float), 250'000'000);
+}
+
+TEST_P(PlanTest, SixteenLanesOfThe27BShareAPoolThatLeavesAMargin) {
+  const RoomyDevice roomy(device());
+  const MemoryPlan planned = plan_memory(roomy, headers_of_the_27b(), {.lanes = 16});
+  EXPECT_EQ(planned.capacity.context, 262144);
+  EXPECT_GT(planned.total_bytes(), size_t{77} << 30);
+  EXPECT_LT(planned.total_bytes(), size_t{78} << 30);
 }
 
 LOCKSTEP_ON_EVERY_TARGET(PlanTest);

@@ -14,6 +14,7 @@
 namespace lockstep::testing {
 
 inline constexpr int kPocketTokens = 2040;  // of its 2048 logits
+inline constexpr size_t kPocketPageBytes = AttentionShape{4, 2, 256}.page_bytes();
 
 inline std::unique_ptr<Checkpoint> pocket_folder() { return Checkpoint::open(pocket() / "target"); }
 inline std::unique_ptr<Checkpoint> pocket_gguf() {
@@ -24,6 +25,11 @@ inline std::vector<Token> random_tokens(Random& random, int count) {
   std::vector<Token> tokens(count);
   for (Token& token : tokens) token = static_cast<Token>(random() % kPocketTokens);
   return tokens;
+}
+
+inline Request greedy(int prompt_size, int max_tokens) {
+  Random random(prompt_size);
+  return {random_tokens(random, prompt_size), {.temperature = 0}, max_tokens};
 }
 
 // Matches a function that fails with a message that holds `text`.
@@ -37,6 +43,7 @@ struct Recording : Listener {
   std::vector<Draw> scored;
   std::vector<Draw> reply;
   std::optional<Finish> finish;
+  std::string cause;
   int rounds = 0;
   size_t patience = SIZE_MAX;  // tokens, after which it ends the request
 
@@ -47,6 +54,7 @@ struct Recording : Listener {
     reply.push_back(draw);
     return reply.size() < patience;
   }
+  void on_failure(std::string_view why) override { cause = why; }
   void on_finish(Finish reason, int passes) override {
     EXPECT_FALSE(finish);
     finish = reason;
