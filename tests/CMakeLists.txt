@@ -26,6 +26,7 @@ lockstep_test(text lockstep_text)
 lockstep_test(ops test_support)
 lockstep_test(engine lockstep_engine lockstep_text test_support nlohmann_json::nlohmann_json)
 lockstep_test(chat lockstep_chat)
+lockstep_test(server lockstep_server lockstep_cpu CURL::libcurl)
 
 # Small programs through which the Python tests compare a part with its outside oracle.
 file(GLOB probes CONFIGURE_DEPENDS probes/*.cc)

@@ -194,45 +194,6 @@ TEST_P(TrafficTest, RepliesAreTheSameThroughARunnerFromSeveralThreads) {
   EXPECT_GT(engine.stats().total_pages_swapped_out, 0);
 }
 
-// Calls a function before each step.
-class WatchedDevice : public WrappedDevice {
- public:
-  WatchedDevice(Device& inner, std::function<void()> before_step)
-      : WrappedDevice(inner), before_step_(std::move(before_step)) {}
-
-  std::unique_ptr<Backend> open(const Capacity& capacity) override {
-    auto backend = std::make_unique<WatchedBackend>(WrappedDevice::open(capacity));
-    backend->before_step = before_step_;
-    return backend;
-  }
-
- private:
-  struct WatchedProgram : Program {
-    void run(const Step& step) override {
-      before_step();
-      inner->run(step);
-    }
-
-    std::unique_ptr<Program> inner;
-    std::function<void()> before_step;
-  };
-
-  struct WatchedBackend : WrappedBackend {
-    using WrappedBackend::WrappedBackend;
-
-    std::unique_ptr<Program> make_program(Program::Pass pass) override {
-      auto program = std::make_unique<WatchedProgram>();
-      program->inner = WrappedBackend::make_program(std::move(pass));
-      program->before_step = before_step;
-      return program;
-    }
-
-    std::function<void()> before_step;
-  };
-
-  std::function<void()> before_step_;
-};
-
 // Holds the engine's thread in its first step.
 struct Gate {
   void pass() {
