@@ -147,7 +147,7 @@ std::vector<Setting> make_table() {
        "Timed runs of each case, of which the median counts (default: 3)"},
       {"url", kBenchUrl, one(&S::Bench::url, some_text()),
        "Load this OpenAI-compatible server; MODEL is then a name (default: its first)"},
-      {"api-key", kBenchUrl, one(&S::Bench::api_key, some_text()), "With --url, the key to send"},
+      {"api-key", kBenchUrl, one(&S::Bench::api_key, api_key()), "With --url, the key to send"},
       {"requests", kBenchUrl, one(&S::Bench::requests, whole_number(1, kMaxLoadRequests)),
        "With --url, the requests at each of --lanes, rounded up to full waves (default: 1)"},
 

@@ -149,7 +149,6 @@ HttpClient::HttpClient(std::string_view url, std::string_view api_key)
   if (!url_.ends_with("/v1")) url_ += "/v1";
   loopback_ = is_loopback(lower_case(part(CURLUPART_HOST)));
 
-  api_key = trimmed(api_key);
   if (std::ranges::any_of(api_key, [](unsigned char c) { return c < ' '; })) {
     fail_usage("--api-key must hold no control character");
   }
