@@ -328,7 +328,7 @@ TEST_P(EngineTest, WeightsThatAreNotNumbersAreAnError) {
       try {
         Engine engine(device(), corrupt, {.context = 64});
         return complete(engine, greedy(3, 1))->cause;
-      } catch (const Error& refusal) {  // a back end may notice while it loads them
+      } catch (const Error& refusal) {  // vectors are checked as they load
         return refusal.what();
       }
     };

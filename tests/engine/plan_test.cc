@@ -86,16 +86,14 @@ TEST(Config, NamesATensorThatIsMissingMisshapenOrUnknown) {
 // The headers of Qwen3.5-27B.
 EditedCheckpoint headers_of_the_27b() {
   EditedCheckpoint edited(pocket_gguf());
-  for (const auto& [key, value] : {std::pair{"block_count", 65},
-                                   {"embedding_length", 5120},
-                                   {"feed_forward_length", 17408},
-                                   {"attention.head_count", 24},
-                                   {"attention.head_count_kv", 4},
-                                   {"ssm.group_count", 16},
-                                   {"ssm.time_step_rank", 48},
-                                   {"ssm.inner_size", 6144}}) {
-    edited.keys.set(std::string("qwen35.") + key, int64_t{value});
-  }
+  edited.set_keys({{"block_count", 65},
+                   {"embedding_length", 5120},
+                   {"feed_forward_length", 17408},
+                   {"attention.head_count", 24},
+                   {"attention.head_count_kv", 4},
+                   {"ssm.group_count", 16},
+                   {"ssm.time_step_rank", 48},
+                   {"ssm.inner_size", 6144}});
   ModelConfig config{.architecture = "qwen35",
                      .vocabulary = 248320,
                      .width = 5120,
@@ -176,7 +174,7 @@ TEST_P(PlanTest, RefusesWhatDoesNotFitAndSaysWhatWould) {
   EXPECT_THAT(planning({.lanes = 64, .device_memory = enough}), fails_with("fewer lanes"));
 
   EditedCheckpoint large = headers_of_the_27b();
-  large.keys.set("qwen35.context_length", int64_t{1} << 24);
+  large.set_keys({{"context_length", 1 << 24}});
   const EngineOptions terabytes{
       .context = 1 << 24, .device_memory = SIZE_MAX, .kv = KvFormat::kF16};
   EXPECT_THAT([&] { Engine(device(), large, terabytes); }, fails_with(device().name() + " has"));

@@ -91,6 +91,14 @@ struct EditedCheckpoint : Checkpoint {
     return found == replaced.end() ? source->read(name) : found->second;
   }
 
+  void set_keys(std::initializer_list<std::pair<const char*, int64_t>> values) {
+    for (const auto& [key, value] : values) keys.set(std::string("qwen35.") + key, value);
+  }
+  void replace(const std::string& name, const Tensor& tensor) {
+    infos[name] = static_cast<const TensorInfo&>(tensor);
+    replaced[name] = tensor;
+  }
+
   std::unique_ptr<Checkpoint> source;
   Metadata keys;
   std::map<std::string, TensorInfo, std::less<>> infos;

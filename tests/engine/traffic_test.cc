@@ -1,5 +1,6 @@
 // Many requests at once: each gets the bits that it gets alone, whatever becomes of the others.
 // These tests also run under the sanitizers.
+#include <cmath>
 #include <future>
 #include <latch>
 #include <thread>
@@ -17,6 +18,46 @@ using ::testing::HasSubstr;
 using ::testing::Throws;
 
 constexpr int kContext = 4 * kPageTokens;
+
+Tensor float_tensor(int64_t rows, std::vector<float> values) {
+  const auto owner = std::make_shared<std::vector<float>>(std::move(values));
+  return {{DType::kF32, rows, std::ssize(*owner) / rows}, std::as_bytes(std::span(*owner)), owner};
+}
+
+// A hybrid with random weights, which is quick even under a sanitizer. Two of its layers have
+// pages.
+EditedCheckpoint tiny_model() {
+  using enum Mixer;
+  EditedCheckpoint edited(pocket_gguf());
+  edited.set_keys({{"block_count", 4},
+                   {"embedding_length", 64},
+                   {"feed_forward_length", 64},
+                   {"attention.head_count", 2},
+                   {"attention.head_count_kv", 1},
+                   {"attention.key_length", 64},
+                   {"attention.value_length", 64},
+                   {"ssm.group_count", 1},
+                   {"ssm.time_step_rank", 1},
+                   {"ssm.inner_size", 128}});
+  edited.keys.set("qwen35.attention.recurrent_layers", std::vector<int64_t>{0, 1, 0, 0});
+  const ModelConfig config{.architecture = "qwen35",
+                           .vocabulary = 2048,
+                           .width = 64,
+                           .feed_forward_width = 64,
+                           .layers = {kAttention, kGatedDelta, kAttention},
+                           .attention = {2, 1, 64, true},
+                           .gated_delta = {1, 1},
+                           .head_norms = true};
+  edited.infos.clear();
+  Random random(1);
+  for (const auto& [name, rows, columns, packed] : layout_of(config).tensors) {
+    // A decay must be negative, and the other vectors may as well be.
+    edited.replace(name, packed
+                             ? random_tensor(random, DType::kQ8_0, rows, columns)
+                             : float_tensor(rows, normal_values(random, rows * columns, 0.1F, -1)));
+  }
+  return edited;
+}
 
 Request random_request(Random& random, int prompt_size, int max_tokens) {
   Request request = greedy(prompt_size, max_tokens);
@@ -40,9 +81,9 @@ struct Case {
 };
 
 // Most prompts end just short of a page's end, so that short replies compete for pages.
-std::vector<Case> make_cases(Device& device) {
+std::vector<Case> make_cases(Device& device, const Checkpoint& model) {
   Random random(3);
-  Engine engine(device, *pocket_gguf(), {.context = kContext, .step_rows = 64});
+  Engine engine(device, model, {.context = kContext, .step_rows = 64});
   std::vector<Case> cases(9);
   for (size_t i = 0; i < cases.size(); ++i) {
     const int prompt_size = std::array{63, 64, 1, 125, 17, 190, 60, 65, 58}[i];
@@ -69,13 +110,6 @@ void expect_as_alone(const Recording& got, const Recording& alone, bool may_be_c
 void expect_nothing_held(const EngineStats& stats) {
   EXPECT_THAT((std::array{stats.queued, stats.running, stats.pages_used, stats.pages_swapped}),
               ::testing::Each(0));
-}
-
-EngineOptions crowded(int lanes, int pages, int swap_pages) {
-  return {.lanes = lanes,
-          .context = kContext,
-          .kv_memory = pages * kPocketPageBytes,
-          .swap_memory = swap_pages * kPocketPageBytes};
 }
 
 struct Traffic {
@@ -113,10 +147,22 @@ Traffic run_traffic(Engine& engine, std::vector<Case> cases, Random& random) {
   return traffic;
 }
 
-class TrafficTest : public DeviceTest {};
+class TrafficTest : public DeviceTest {
+ protected:
+  EngineOptions crowded(int lanes, int pages, int swap_pages) {
+    const size_t page_bytes = Model::footprint(model_, device(), KvFormat::kQ8).per_page;
+    return {.lanes = lanes,
+            .context = kContext,
+            .kv_memory = pages * page_bytes,
+            .swap_memory = swap_pages * page_bytes};
+  }
+
+  // CUDA's tuned routes need the larger shapes.
+  EditedCheckpoint model_ = GetParam().cuda ? EditedCheckpoint(pocket_gguf()) : tiny_model();
+};
 
 TEST_P(TrafficTest, RepliesAreTheSameWhateverTheStepsThreadsPoolAndTraffic) {
-  const std::vector<Case> cases = make_cases(device());
+  const std::vector<Case> cases = make_cases(device(), model_);
   Random random(4);
   int cancelled = 0;
   for (auto [lanes, pages, swap_pages] : {std::array{8, 32, 0}, {4, 4, 12}, {6, 5, 2}, {5, 4, 0}}) {
@@ -124,7 +170,7 @@ TEST_P(TrafficTest, RepliesAreTheSameWhateverTheStepsThreadsPoolAndTraffic) {
     EngineOptions options = crowded(lanes, pages, swap_pages);
     options.step_rows = kPageTokens * (1 + static_cast<int>(random() % 5));
     const auto other = open_device({.threads = 1 + lanes % 3});
-    Engine engine(*other, *pocket_gguf(), options);
+    Engine engine(*other, model_, options);
     const Traffic traffic = run_traffic(engine, cases, random);
     expect_nothing_held(engine.stats());
     EXPECT_EQ(traffic.stalled_steps > 0, pages * kPageTokens < lanes * kContext);
@@ -166,8 +212,8 @@ struct Batch {
 };
 
 TEST_P(TrafficTest, RepliesAreTheSameThroughARunnerFromSeveralThreads) {
-  const std::vector<Case> cases = make_cases(device());
-  Engine engine(device(), *pocket_gguf(), crowded(3, 4, 8));
+  const std::vector<Case> cases = make_cases(device(), model_);
+  Engine engine(device(), model_, crowded(3, 4, 8));
   {
     // Just enough places: a client's next request must find the one that its last gave up.
     Runner runner(engine, {.queue = 2});
@@ -208,7 +254,7 @@ struct Gate {
 TEST_P(TrafficTest, TheQueueIsBoundedAndACancellationTakesEffectBeforeTheNextStep) {
   Gate gate;
   WatchedDevice watched(device(), [&] { gate.pass(); });
-  Engine engine(watched, *pocket_gguf(), {.lanes = 2, .context = kContext});
+  Engine engine(watched, model_, {.lanes = 2, .context = kContext});
   Runner runner(engine, {.queue = 2});
   const Request request = greedy(3, 5);
   const Batch first(runner, {request, request, request});
@@ -231,7 +277,7 @@ TEST_P(TrafficTest, TheQueueIsBoundedAndACancellationTakesEffectBeforeTheNextSte
 }
 
 TEST_P(TrafficTest, DestroyingARunnerCancelsWhatIsOpen) {
-  Engine engine(device(), *pocket_gguf(), {.context = 1 << 16});
+  Engine engine(device(), model_, {.context = 1 << 16});
   auto runner = std::make_unique<Runner>(engine, Runner::Options{.queue = 1});
   const Batch endless(*runner, std::vector(2, greedy(3, 1 << 16)));
   runner.reset();
@@ -245,7 +291,7 @@ TEST_P(TrafficTest, ADeviceFaultFailsEveryOpenRequestAndClosesTheRunner) {
     gate.pass();
     fail("the card fell off the bus");
   });
-  Engine engine(broken, *pocket_gguf(), {.context = kContext});
+  Engine engine(broken, model_, {.context = kContext});
   std::promise<std::string> fault;
   Runner runner(
       engine, {.queue = 2, .on_fault = [&](const std::string& cause) { fault.set_value(cause); }});
@@ -275,24 +321,19 @@ struct Throwing : Recording {
 };
 
 // The token table becomes noise, with NaN in one row. The head keeps the table as it was.
-EditedCheckpoint pocket_with_nan_for(Token token) {
-  EditedCheckpoint edited(pocket_gguf());
-  const Tensor table = edited.read(Layout::kTable);
-  edited.infos[Layout::kHead] = table;
-  edited.replaced[Layout::kHead] = table;
+void spoil_embedding(EditedCheckpoint& model, Token token) {
+  const Tensor table = model.read(Layout::kTable);
+  model.replace(Layout::kHead, table);
   Random random(6);
-  const Tensor noise = random_tensor(random, DType::kF32, 2048, 256);
-  auto bytes = std::make_shared<std::vector<std::byte>>(noise.bytes.begin(), noise.bytes.end());
-  std::ranges::fill(std::span(*bytes).subspan(token * noise.row_bytes(), noise.row_bytes()),
-                    std::byte{0xFF});
-  edited.infos[Layout::kTable] = noise;
-  edited.replaced[Layout::kTable] = {noise, *bytes, bytes};
-  return edited;
+  std::vector<float> values = normal_values(random, table.rows * table.columns, 0.1F);
+  std::fill_n(values.begin() + token * table.columns, table.columns, std::nanf(""));
+  model.replace(Layout::kTable, float_tensor(table.rows, std::move(values)));
 }
 
 TEST_P(TrafficTest, OneRequestsFailureTouchesNoOtherThenOrLater) {
   constexpr Token kCursed = kPocketTokens + 1;
-  Engine engine(device(), pocket_with_nan_for(kCursed), {.lanes = 3, .context = 128});
+  spoil_embedding(model_, kCursed);
+  Engine engine(device(), model_, {.lanes = 3, .context = 128});
   Request sound = greedy(60, 8);
   sound.sampling = {.repetition_penalty = 1.1F, .logit_bias = {{kCursed, -100}}, .top_logprobs = 2};
   const auto alone = complete(engine, sound);
