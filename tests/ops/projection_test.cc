@@ -442,6 +442,20 @@ TEST_P(ProjectionTest, KeepsThePrecisionOfSmallAndLargeWeightRows) {
   }
 }
 
+TEST_P(ProjectionTest, ANanWeightReachesTheLogitsOfItsRowsAlone) {
+  Chain with_nan = chain_weights(DType::kF32, 256, 256, 77);
+  std::vector<std::byte> bytes(with_nan.table.bytes.begin(), with_nan.table.bytes.end());
+  std::fill_n(bytes.begin(), with_nan.table.row_bytes(), std::byte{0xFF});  // token 0
+  with_nan.table.bytes = bytes;
+  const auto backend = device().open(kCapacity);
+  const Matrices out = load_chain(*backend, with_nan)({{1, {5, 0, 7}}});
+  for (size_t result = 0; result < out.size(); ++result) {
+    for (int row = 0; row < 3; ++row) {
+      EXPECT_EQ(std::isnan(out[result].row(row).back()), row == 1) << result << ", row " << row;
+    }
+  }
+}
+
 TEST_P(ProjectionTest, ReadsWeightsAtAnyAlignment) {
   for (const TypeTraits& type : kTypes) {
     Tensor shifted = weights(type.type, 9, 256);

@@ -404,6 +404,8 @@ TEST_P(SamplerTest, ARowWithNoFiniteLogitStillGivesAToken) {
     for (const Draw& each : run(requests)) {
       EXPECT_GE(each.token, 0);
       EXPECT_LT(each.token, shape.tokens);
+      EXPECT_TRUE(value == kInfinity || each.logprob == -kInfinity)
+          << value << ": " << each.logprob;
     }
   }
 }

@@ -51,8 +51,11 @@ struct OperandView {
     return (size_t(place / kGroup) * row_capacity + (row & ~7)) * kGroup + place % kGroup / 8 * 64 +
            row % 8 * 8 + place % 8;
   }
+  // Clamps what is too large, but keeps NaN, so that corrupt weights end in an error and not in
+  // noise.
   __host__ __device__ static half narrow(float value) {
-    return __float2half(fminf(fmaxf(value * kShrink, -65504.0F), 65504.0F));
+    const float shrunk = value * kShrink;
+    return __float2half(fabsf(shrunk) > 65504 ? copysignf(65504, shrunk) : shrunk);
   }
   __host__ __device__ void store(int row, int column, float value) const {
     data[offset(row, place_of(column))] = narrow(value);
