@@ -2,18 +2,16 @@
 
 #include <algorithm>
 #include <exception>
-#include <nlohmann/json.hpp>
 #include <string_view>
 #include <typeinfo>
 
 #include "base/log.h"
 #include "engine/runner.h"
 #include "server/http/exchange.h"
+#include "server/json.h"
 
 namespace lockstep::server {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 struct StatusNames {
   const char* anthropic_type;
@@ -79,17 +77,15 @@ ApiError classify_current(Dialect dialect) {
 ErrorReply current_error(Dialect dialect) {
   const ApiError error = classify_current(dialect);
   const StatusNames names = names_of(error.status());
-  Json body;
   if (dialect == Dialect::kAnthropic) {
-    body["type"] = "error";
-    body["error"] = {{"type", names.anthropic_type}, {"message", error.what()}};
-  } else {
-    body["error"] = {{"message", error.what()},
-                     {"type", error.status() >= 500 ? "server_error" : "invalid_request_error"},
-                     {"param", error.field().empty() ? Json() : Json(error.field())},
-                     {"code", error.code().empty() ? names.openai_code : error.code()}};
+    const JsonObject cause{{"type", names.anthropic_type}, {"message", error.what()}};
+    return {error.status(), JsonObject{{"type", "error"}, {"error", cause}}.text()};
   }
-  return {error.status(), body.dump(-1, ' ', false, Json::error_handler_t::replace)};
+  const JsonObject cause{{"message", error.what()},
+                         {"type", error.status() >= 500 ? "server_error" : "invalid_request_error"},
+                         {"param", error.field().empty() ? Json() : Json(error.field())},
+                         {"code", error.code().empty() ? names.openai_code : error.code()}};
+  return {error.status(), JsonObject().add("error", cause).text()};
 }
 
 }  // namespace lockstep::server

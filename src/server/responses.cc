@@ -9,6 +9,9 @@
 namespace lockstep::server {
 namespace {
 
+// 0.95, and not the 0.949999988 that its float widens to.
+double as_typed(float value) { return std::stod(fmt::format("{}", value)); }
+
 using Kind = ReplyEvent::Kind;
 
 constexpr std::string_view kInProgress = "in_progress";
@@ -67,8 +70,8 @@ class Response {
                  {"instructions", root["instructions"].json()},
                  {"metadata", metadata.is_object() ? metadata.json() : Json(JsonObject())},
                  {"max_output_tokens", root["max_output_tokens"].optional_integer(1)},
-                 {"temperature", request.sampling.temperature},
-                 {"top_p", request.sampling.top_p},
+                 {"temperature", as_typed(request.sampling.temperature)},
+                 {"top_p", as_typed(request.sampling.top_p)},
                  {"seed", request.sampling.seed},
                  {"text", JsonObject{{"format", JsonObject{{"type", "text"}}}}},
                  {"tools", JsonArray()},
