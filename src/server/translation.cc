@@ -17,8 +17,9 @@ std::vector<TokenValue> read_logit_bias(const Field& field, int vocabulary) {
   std::vector<TokenValue> biases;
   for (const auto& [key, value] : field.members()) {
     Token token = -1;
-    const char* end = key.data() + key.size();
-    if (std::from_chars(key.data(), end, token).ptr != end || token < 0 || token >= vocabulary) {
+    const char* begin = key.data();
+    const char* end = begin + key.size();
+    if (std::from_chars(begin, end, token).ptr != end || token < 0 || token >= vocabulary) {
       field.refuse(fmt::format("must have token ids from 0 to {} as its keys", vocabulary - 1));
     }
     biases.push_back({token, static_cast<float>(value.number(-100, 100))});
