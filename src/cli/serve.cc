@@ -72,6 +72,12 @@ void log_plan(const Setup& setup) {
     log::info("{}: {}", row[0], row[1]);
   log::info("KV pool: {} pages of {} tokens; swap: {} pages, {} of host memory",
             plan.capacity.pages, kPageTokens, plan.swap_pages, format_bytes(plan.swap_bytes));
+  const int context_pages = divide_up(plan.capacity.context, kPageTokens);
+  if (plan.capacity.slots > 1 && plan.capacity.pages + plan.swap_pages < 2 * context_pages) {
+    log::warning(
+        "the pool and swap hold less than two contexts, so others may wait for a request with a "
+        "high token limit: lower --context or raise --swap-memory");
+  }
 }
 
 }  // namespace

@@ -64,7 +64,14 @@ class Planner {
     return result;
   }
 
-  int default_context(int most) const { return longest_context(most, modest_budget()); }
+  // The pager keeps room for the oldest sequence to reach its longest. So that lanes can run beside
+  // it, they get a context that the pool and the swap area hold twice.
+  int default_context(int most) const {
+    const int longest = longest_context(most, modest_budget());
+    if (options_.lanes == 1 || longest == 0) return longest;
+    const MemoryPlan room = plan(longest);
+    return std::min(longest, (room.capacity.pages + room.swap_pages) / 2 * kPageTokens);
+  }
 
   void require(int context) const {
     const MemoryPlan wanted = plan_with(context, pages_of(context));

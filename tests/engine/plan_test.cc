@@ -138,11 +138,19 @@ TEST_P(PlanTest, TakesTheCacheThatItsLanesNeedAndNoMore) {
 
 TEST_P(PlanTest, TheDefaultContextIsTheModelsOrTheLongestThatFits) {
   EXPECT_EQ(plan({}).capacity.context, 262144);
-  const MemoryPlan one = plan({.lanes = 2, .context = 1024, .kv_memory = 16 * kPocketPageBytes});
-  const size_t enough = one.total_bytes();
-  EXPECT_EQ(plan({.lanes = 2, .device_memory = enough}).capacity.context, 1024);
-  EXPECT_EQ(plan({.lanes = 2, .device_memory = enough - 1}).capacity.context, 960);
-  EXPECT_EQ(plan({.lanes = 2, .kv_memory = one.kv_bytes}).capacity.context, 1024);
+  const MemoryPlan one = plan({.context = 1024});
+  EXPECT_EQ(plan({.device_memory = one.total_bytes()}).capacity.context, 1024);
+  EXPECT_EQ(plan({.device_memory = one.total_bytes() - 1}).capacity.context, 960);
+  EXPECT_EQ(plan({.kv_memory = one.kv_bytes}).capacity.context, 1024);
+}
+
+TEST_P(PlanTest, TheDefaultContextOfSeveralLanesLeavesRoomForASecond) {
+  EngineOptions options{.lanes = 4, .kv_memory = 32 * kPocketPageBytes};
+  EXPECT_EQ(plan(options).capacity.context, 16 * kPageTokens);
+  options.swap_memory = 8 * kPocketPageBytes;
+  EXPECT_EQ(plan(options).capacity.context, 20 * kPageTokens);
+  options.swap_memory = SIZE_MAX;
+  EXPECT_EQ(plan(options).capacity.context, 32 * kPageTokens);
 }
 
 TEST_P(PlanTest, ThePoolTakesWhatMemoryAllowsAndTheSwapAreaWhatThePoolLacks) {
