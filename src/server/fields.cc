@@ -13,10 +13,16 @@ namespace lockstep::server {
 // An object is a plain list: it keeps the client's order and is built in linear time, and a
 // translator looks up only a fixed number of keys in it.
 struct JsonNode {
+  struct Member;
   using Array = std::vector<JsonNode>;
-  using Object = std::vector<std::pair<std::string, JsonNode>>;
+  using Object = std::vector<Member>;
 
   std::variant<std::nullptr_t, bool, int64_t, uint64_t, double, std::string, Array, Object> value;
+};
+
+struct JsonNode::Member {
+  std::string key;
+  JsonNode node;
 };
 
 namespace {
@@ -53,7 +59,7 @@ class TreeBuilder : public nlohmann::json_sax<nlohmann::json> {
   bool end_array() override { return close(); }
 
   bool key(std::string& key) override {
-    std::get<Object>(open_.back()->value).emplace_back().first = std::move(key);
+    std::get<Object>(open_.back()->value).emplace_back().key = std::move(key);
     return true;
   }
 
@@ -70,7 +76,7 @@ class TreeBuilder : public nlohmann::json_sax<nlohmann::json> {
     }
     if (open_.empty()) return root_;
     if (auto* array = std::get_if<Array>(&open_.back()->value)) return array->emplace_back();
-    return std::get<Object>(open_.back()->value).back().second;
+    return std::get<Object>(open_.back()->value).back().node;
   }
 
   template <class Type>
