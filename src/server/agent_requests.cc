@@ -1,7 +1,5 @@
 #include "server/agent_requests.h"
 
-#include <algorithm>
-#include <initializer_list>
 #include <utility>
 
 #include "chat/normalise.h"
@@ -10,44 +8,10 @@
 namespace lockstep::server {
 namespace {
 
-// Both APIs take a string in place of an array of one text part.
-template <class ReadPart>
-void read_content(const Field& content, std::string& text, const ReadPart& read_part) {
-  if (content.is_string()) {
-    add_paragraph(text, content.string());
-  } else if (content.required().is_array()) {
-    for (const Field& part : content.elements()) read_part(part);
-  } else {
-    content.refuse("must be a string or an array");
-  }
-}
-
-const std::string& read_role(const Field& field) {
-  const std::string& role = field.string();
-  if (role != "user" && role != "assistant" && role != "system" && role != "developer") {
-    field.refuse("must be user, assistant, system or developer");
-  }
-  return role;
-}
-
 // The last message if it has this role, and otherwise a new one.
 Message& turn_of(const std::string& role, std::vector<Message>& messages) {
   if (messages.empty() || messages.back().role != role) messages.push_back({role, "", ""});
   return messages.back();
-}
-
-// Tools that the API's vendor would run are left out. They are known by how their type begins,
-// since it may end in a date.
-void require_no_client_tools(const Field& root, const Field& choice,
-                             std::initializer_list<std::string_view> hosted) {
-  const std::vector<Field> tools = root["tools"].elements();
-  if (choice.is("none")) return;
-  for (const Field& tool : tools) {
-    const std::string type = tool["type"].string_or("");
-    const auto names_it = [&](std::string_view start) { return type.starts_with(start); };
-    if (std::ranges::none_of(hosted, names_it)) refuse_tools(root["tools"]);
-  }
-  if (choice && !choice.is("auto")) refuse_tools(root["tool_choice"]);
 }
 
 // Claude Code opens its system prompt with a line that differs between conversations.
@@ -101,26 +65,12 @@ std::vector<Message> read_turns(const Field& root) {
   }
   const Field entries = root["messages"];
   if (entries.required().size() == 0) entries.refuse("must not be empty");
-  for (const Field& entry : entries.elements()) {
+  for (const Field& entry : list_messages(entries)) {
     Message& turn = turn_of(read_role(entry["role"]), messages);
     read_content(entry["content"], turn.content,
                  [&](const Field& block) { read_block(block, turn); });
   }
   return messages;
-}
-
-void read_part(const Field& part, std::string& text) {
-  const std::string& type = part["type"].string();
-  if (type == "input_text" || type == "output_text" || type == "text") {
-    add_paragraph(text, part["text"].string());
-  } else if (type == "refusal") {
-    add_paragraph(text, part["refusal"].string());
-  } else if (type == "input_image" || type == "input_file" || type == "input_audio" ||
-             type == "input_video") {
-    add_paragraph(text, omitted_note(std::string_view(type).substr(type.find('_') + 1)));
-  } else {
-    part["type"].refuse("is not a type of part that this server reads");
-  }
 }
 
 // Our summary repeats the content, and some clients send back only one of them.
@@ -144,8 +94,7 @@ void read_item(const Field& item, std::vector<Message>& messages) {
   if (type == "message") {
     const std::string& role = read_role(item["role"]);
     if (role != "assistant") messages.push_back({role, "", ""});
-    std::string& text = turn_of(role, messages).content;
-    read_content(item["content"], text, [&](const Field& part) { read_part(part, text); });
+    read_openai_content(item["content"], turn_of(role, messages).content);
   } else if (type == "reasoning") {
     add_paragraph(turn_of("assistant", messages).reasoning, read_reasoning(item));
   } else if (type == "item_reference") {
@@ -163,9 +112,13 @@ std::vector<Message> read_input(const Field& root) {
     messages.push_back({"system", std::move(instructions), ""});
   }
   const Field input = root["input"];
-  std::string text;
-  read_content(input, text, [&](const Field& item) { read_item(item, messages); });
-  if (input.is_string()) messages.push_back({"user", std::move(text), ""});
+  if (input.is_string()) {
+    messages.push_back({"user", input.string(), ""});
+  } else if (input.required().is_array()) {
+    for (const Field& item : list_messages(input)) read_item(item, messages);
+  } else {
+    input.refuse("must be a string or an array");
+  }
   if (messages.empty()) input.refuse("must not be empty");
   return messages;
 }
@@ -177,14 +130,15 @@ void refuse_missing_features(const Field& root) {
   if (root["background"].boolean_or(false)) {
     root["background"].refuse("is not supported: this server stores no responses");
   }
+  constexpr std::string_view kNoLogprobs =
+      "asks for log-probabilities, which are on /v1/chat/completions only";
   for (const Field& extra : root["include"].elements()) {
-    if (extra.is("message.output_text.logprobs")) {
-      extra.refuse("asks for log-probabilities, which are on /v1/chat/completions only");
-    }
+    if (extra.is("message.output_text.logprobs")) extra.refuse(kNoLogprobs);
   }
+  if (const Field top = root["top_logprobs"]; top && top.integer(0) > 0) top.refuse(kNoLogprobs);
   require_plain_text(root["text"]["format"]);
   require_no_client_tools(
-      root, root["tool_choice"],
+      root["tools"], root["tool_choice"], root["tool_choice"],
       {"web_search", "image_generation", "file_search", "code_interpreter", "mcp"});
 }
 
@@ -193,7 +147,7 @@ void refuse_missing_features(const Field& root) {
 ChatRequest read_messages_request(const Field& root, const Service& service) {
   const Field choice = root["tool_choice"];
   require_no_client_tools(
-      root, choice ? choice["type"].required() : choice,
+      root["tools"], choice, choice ? choice["type"].required() : choice,
       {"web_search", "web_fetch", "code_execution", "tool_search", "mcp", "advisor"});
   require_plain_text(root["output_config"]["format"]);
   require_plain_text(root["output_format"]);

@@ -1,6 +1,5 @@
 #include "server/api_error.h"
 
-#include <algorithm>
 #include <exception>
 #include <string_view>
 #include <typeinfo>
@@ -42,7 +41,7 @@ StatusNames names_of(int status) {
 ApiError overflow(const PromptTooLong& error, Dialect dialect) {
   const size_t tokens = error.prompt_tokens();
   if (dialect == Dialect::kAnthropic) {
-    const size_t most = std::min<size_t>(error.context(), tokens - 1);
+    const int most = error.context() - 1;  // the reply needs a token
     return {400, fmt::format("prompt is too long: {} tokens > {} maximum", tokens, most)};
   }
   return {400,
@@ -77,15 +76,21 @@ ApiError classify_current(Dialect dialect) {
 ErrorReply current_error(Dialect dialect) {
   const ApiError error = classify_current(dialect);
   const StatusNames names = names_of(error.status());
+  ErrorReply reply;
+  reply.status = error.status();
+  reply.code = error.code().empty() ? names.openai_code : error.code();
+  reply.message = error.what();
   if (dialect == Dialect::kAnthropic) {
-    const JsonObject cause{{"type", names.anthropic_type}, {"message", error.what()}};
-    return {error.status(), JsonObject{{"type", "error"}, {"error", cause}}.text()};
+    const JsonObject cause{{"type", names.anthropic_type}, {"message", reply.message}};
+    reply.body = JsonObject{{"type", "error"}, {"error", cause}}.text();
+  } else {
+    const JsonObject cause{{"message", reply.message},
+                           {"type", reply.status >= 500 ? "server_error" : "invalid_request_error"},
+                           {"param", error.field().empty() ? Json() : Json(error.field())},
+                           {"code", reply.code}};
+    reply.body = JsonObject().add("error", cause).text();
   }
-  const JsonObject cause{{"message", error.what()},
-                         {"type", error.status() >= 500 ? "server_error" : "invalid_request_error"},
-                         {"param", error.field().empty() ? Json() : Json(error.field())},
-                         {"code", error.code().empty() ? names.openai_code : error.code()}};
-  return {error.status(), JsonObject().add("error", cause).text()};
+  return reply;
 }
 
 }  // namespace lockstep::server

@@ -27,6 +27,8 @@ enum class Dialect { kOpenAi, kAnthropic };
 
 struct ErrorReply {
   int status = 0;
+  std::string code;  // OpenAI's
+  std::string message;
   std::string body;  // JSON, on one line
 };
 

@@ -23,7 +23,7 @@ class MessageWriter final : public ChoiceWriter {
   void add(const ReplyEvent& event) override {
     if (event.kind == ReplyEvent::Kind::kReasoning) reasoning_ += event.text;
     if (event.kind == ReplyEvent::Kind::kAnswer) answer_ += event.text;
-    if (event.kind == ReplyEvent::Kind::kToken && top_logprobs_) add_token(event.token.draw);
+    if (event.kind == ReplyEvent::Kind::kToken && top_logprobs_) add_token(event.draw);
   }
 
   JsonObject take(bool streamed) override {

@@ -144,6 +144,28 @@ void check_stop_size(const Field& root, const PreparedRequest& prepared, size_t 
   }
 }
 
+// Scores come as fast as prompts are read, and stay in memory until the client has taken them.
+void check_score_count(const Field& root, const std::vector<ChoicePrompt>& prompts, int count) {
+  constexpr size_t kMaxScores = 1 << 21;
+  size_t scores = 0;
+  for (const ChoicePrompt& prompt : prompts) {
+    const Request& request = prompt.prepared.request;
+    if (!request.score_prompt) continue;
+    scores += (request.prompt.size() - 1) * count * (request.sampling.top_logprobs + 1);
+  }
+  if (scores > kMaxScores) {
+    root["logprobs"].refuse(fmt::format(
+        "with echo asks for {} scores over all choices; the most is {}", scores, kMaxScores));
+  }
+}
+
+void check_room(const Field& root, size_t prompts, int count, size_t most_replies) {
+  if (prompts * count <= most_replies) return;
+  root[prompts > most_replies ? "prompt" : "n"].refuse(
+      fmt::format("asks for {} replies, but the lanes and the queue hold {} together",
+                  prompts * count, most_replies));
+}
+
 }  // namespace
 
 ChatRequest read_choice_request(const Field& root, const Service& service) {
@@ -180,6 +202,8 @@ void respond_with_choices(const Service& service, Exchange& exchange, const Fiel
   const std::string model = model_named(root, service);
   const int count = read_choice_count(root, prompts.size());
   check_stop_size(root, prompts.front().prepared, count * prompts.size());
+  check_score_count(root, prompts, count);
+  check_room(root, prompts.size(), count, service.most_replies);
   const bool streamed = root["stream"].boolean_or(false);
   const bool include_usage = root["stream_options"]["include_usage"].boolean_or(false);
   std::vector<Token> stop_tokens = read_tokens(root["stop_token_ids"], service.limits.vocabulary);

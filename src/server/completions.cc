@@ -103,11 +103,11 @@ class TextWriter final : public ChoiceWriter {
   void add(const ReplyEvent& event) override {
     if (event.kind == ReplyEvent::Kind::kAnswer) text_ += event.text;
     if (!table_) return;
-    if (event.kind == ReplyEvent::Kind::kPromptToken) table_->add(event.token.draw);
+    if (event.kind == ReplyEvent::Kind::kPromptToken) table_->add(event.draw);
     if (event.kind == ReplyEvent::Kind::kToken) {
       // A tokenizer that normalises may have spelled the prompt in another number of characters.
       if (!std::exchange(replying_, true)) table_->continue_at(reply_offset_);
-      table_->add(event.token.draw);
+      table_->add(event.draw);
     }
   }
 

@@ -77,8 +77,7 @@ void list_models(const Service& service, Exchange& exchange) {
 // A request may call the model by any name, so any name has its limits.
 void describe_model(const Service& service, Exchange& exchange) {
   const std::string_view id = exchange.path().substr(std::string_view("/v1/models/").size());
-  exchange.respond(200, kJsonType,
-                   model_entry(service, id.empty() ? service.model_name : id).text());
+  exchange.respond(200, kJsonType, model_entry(service, id).text());
 }
 
 }  // namespace lockstep::server

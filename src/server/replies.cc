@@ -11,12 +11,6 @@ std::vector<Reply> Replies::collect() {
     if (std::cmp_greater_equal(event->reply, replies.size())) replies.resize(event->reply + 1);
     Reply& reply = replies[event->reply];
     switch (event->kind) {
-      case Kind::kPromptToken:
-        reply.prompt_tokens.push_back(std::move(event->token));
-        break;
-      case Kind::kToken:
-        reply.tokens.push_back(std::move(event->token));
-        break;
       case Kind::kReasoning:
         reply.reasoning += event->text;
         break;
@@ -26,6 +20,8 @@ std::vector<Reply> Replies::collect() {
       case Kind::kEnd:
         reply.end = std::move(event->end);
         break;
+      case Kind::kPromptToken:
+      case Kind::kToken:
       case Kind::kKeepAlive:
         break;
     }

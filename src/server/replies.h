@@ -10,26 +10,19 @@
 
 namespace lockstep::server {
 
-struct ScoredToken {
-  Draw draw;
-  std::string bytes;
-};
-
-// One of ReplyEvents' calls, or the lack of any for a few seconds.
+// One of ReplyEvents' calls, or the lack of any text for a few seconds.
 struct ReplyEvent {
   enum class Kind { kPromptToken, kToken, kReasoning, kAnswer, kEnd, kKeepAlive };
 
   Kind kind = Kind::kKeepAlive;
-  int reply = 0;      // its index among the prepared requests
-  ScoredToken token;  // kPromptToken, kToken
-  std::string text;   // kReasoning, kAnswer
-  ReplyEnd end;       // kEnd. The reason is never kCancelled or kFailed
+  int reply = 0;     // its index among the prepared requests
+  Draw draw;         // kPromptToken, kToken
+  std::string text;  // kReasoning, kAnswer
+  ReplyEnd end;      // kEnd. The reason is never kCancelled or kFailed
 };
 
-// What a reply's events add up to.
+// A reply's whole text, and its end.
 struct Reply {
-  std::vector<ScoredToken> prompt_tokens;
-  std::vector<ScoredToken> tokens;
   std::string reasoning;
   std::string answer;
   ReplyEnd end;

@@ -152,10 +152,8 @@ class ResponseStream {
   }
 
   void write_current_error() {
-    const RequestBody reply(current_error(Dialect::kOpenAi).body);
-    const Field cause = reply.root()["error"];
-    const JsonObject error = {{"code", cause["code"].string_or("server_error")},
-                              {"message", cause["message"].string()}};
+    const ErrorReply cause = current_error(Dialect::kOpenAi);
+    const JsonObject error = {{"code", cause.code}, {"message", cause.message}};
     if (!response_.items().empty()) item().status = kIncomplete;
     send("failed", {{"response", response_.failed(error)}});
   }

@@ -107,6 +107,8 @@ void dispatch(const Service& service, const Access& access, Arrival& arrival) {
     throw ApiError(415, "the server reads no Content-Encoding; send the body uncompressed");
   }
   arrival.read_body();
+  const Turns::Ending ending(service.turns, arrival);
+  service.turns.await(arrival);
   route->handle(service, arrival);
 }
 

@@ -13,6 +13,7 @@ void run_server(HttpServer& http, Engine& engine, const ChatModel& chat,
   const Capacity& capacity = engine.plan().capacity;
   const RequestLimits limits = engine.limits();
   Metrics metrics(capacity.slots, capacity.pages);
+  Turns turns;
   std::optional<std::string> fault;  // the engine's thread owns it while the runner lives
   const auto on_fault = [&](const std::string& cause) {
     fault = cause;
@@ -25,7 +26,9 @@ void run_server(HttpServer& http, Engine& engine, const ChatModel& chat,
     const Service service{.chat = chat,
                           .runner = runner,
                           .metrics = metrics,
+                          .turns = turns,
                           .limits = limits,
+                          .most_replies = capacity.slots + options.queue,
                           .model_name = options.model_name,
                           .started = std::time(nullptr)};
     drained = http.run([&](Arrival& arrival) { route_request(service, options.access, arrival); });

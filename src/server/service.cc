@@ -43,10 +43,8 @@ class Mailbox {
 
 ReplyEvents events_for(int reply, const std::shared_ptr<Mailbox>& mailbox, Metrics& metrics) {
   const auto token = [=](Kind kind) {
-    return [=](const Draw& draw, std::string_view bytes) {
-      ReplyEvent event{.kind = kind, .reply = reply};
-      event.token = {draw, std::string(bytes)};
-      mailbox->put(std::move(event));
+    return [=](const Draw& draw, std::string_view /*bytes*/) {
+      mailbox->put({.kind = kind, .reply = reply, .draw = draw});
     };
   };
   const auto text = [=](Kind kind) {
@@ -99,11 +97,17 @@ class QueuedReplies final : public Replies {
   std::optional<ReplyEvent> next() override {
     if (open_ == 0) return std::nullopt;
     while (position_ == batch_.size()) {
-      if (!exchange_.wait(kKeepAliveAfter)) return ReplyEvent{.kind = Kind::kKeepAlive};
+      const auto left = std::chrono::ceil<std::chrono::milliseconds>(keep_alive_ - Clock::now());
+      if (left.count() <= 0 || !exchange_.wait(left)) {
+        postpone_keep_alive();
+        return ReplyEvent{.kind = Kind::kKeepAlive};
+      }
       mailbox_->take(batch_);
       position_ = 0;
     }
     ReplyEvent& event = batch_[position_++];
+    // A token may write nothing to the client, since its text can be held back for long.
+    if (event.kind != Kind::kToken && event.kind != Kind::kPromptToken) postpone_keep_alive();
     if (event.kind == Kind::kEnd) {
       if (event.end.reason == FinishReason::kFailed) {
         throw ApiError(500, fmt::format("the engine failed: {}", event.end.cause));
@@ -114,6 +118,8 @@ class QueuedReplies final : public Replies {
   }
 
  private:
+  void postpone_keep_alive() { keep_alive_ = Clock::now() + kKeepAliveAfter; }
+
   Runner& runner_;
   Exchange& exchange_;
   std::shared_ptr<Mailbox> mailbox_;
@@ -121,12 +127,14 @@ class QueuedReplies final : public Replies {
   int open_ = 0;
   std::vector<ReplyEvent> batch_;
   size_t position_ = 0;
+  Clock::time_point keep_alive_ = Clock::now() + kKeepAliveAfter;
 };
 
 }  // namespace
 
 std::unique_ptr<Replies> Service::start(Exchange& exchange,
                                         std::vector<PreparedRequest> requests) const {
+  const Turns::Ending ending(turns, exchange);
   return std::make_unique<QueuedReplies>(*this, exchange, std::move(requests));
 }
 

@@ -10,18 +10,21 @@
 #include "server/http/exchange.h"
 #include "server/metrics.h"
 #include "server/replies.h"
+#include "server/turns.h"
 
 namespace lockstep::server {
 
 struct Service {
   // Queues the requests, all or none: fails as Runner::submit() does. Call it before responding,
-  // so that a refusal can still have its status.
+  // so that a refusal can still have its status. It ends the exchange's turn, if it has one.
   std::unique_ptr<Replies> start(Exchange& exchange, std::vector<PreparedRequest> requests) const;
 
   const ChatModel& chat;
   Runner& runner;
   Metrics& metrics;
+  Turns& turns;
   RequestLimits limits;
+  int most_replies = 0;  // that the lanes and the queue hold together
   std::string model_name;
   int64_t started = 0;  // Unix time
 };

@@ -4,6 +4,9 @@
 #include <charconv>
 #include <ctime>
 #include <random>
+#include <unordered_set>
+
+#include "chat/normalise.h"
 
 namespace lockstep::server {
 namespace {
@@ -15,6 +18,7 @@ std::optional<float> read_float(const Field& field, double least, double most) {
 
 std::vector<TokenValue> read_logit_bias(const Field& field, int vocabulary) {
   std::vector<TokenValue> biases;
+  std::unordered_set<Token> seen;
   for (const auto& [key, value] : field.members()) {
     Token token = -1;
     const char* begin = key.data();
@@ -22,6 +26,7 @@ std::vector<TokenValue> read_logit_bias(const Field& field, int vocabulary) {
     if (std::from_chars(begin, end, token).ptr != end || token < 0 || token >= vocabulary) {
       field.refuse(fmt::format("must have token ids from 0 to {} as its keys", vocabulary - 1));
     }
+    if (!seen.insert(token).second) field.refuse(fmt::format("holds the token {} twice", token));
     biases.push_back({token, static_cast<float>(value.number(-100, 100))});
   }
   return biases;
@@ -43,14 +48,44 @@ bool read_effort(const Field& field, Conversation& conversation) {
   return true;
 }
 
+bool is_set_by_server(std::string_view variable) {
+  constexpr std::string_view kNames[] = {"messages",  "documents", "bos_token",
+                                         "eos_token", "pad_token", "unk_token"};
+  return std::ranges::count(kNames, variable) > 0;
+}
+
 std::string template_variables(const Field& arguments) {
+  // A template's objects keep their order, and take more than linear time to build.
+  constexpr size_t kMaxBytes = 64 << 10;
   if (!arguments) return "";
   JsonObject variables;
   for (const auto& [name, value] : arguments.members()) {
     if (name == "tools" && value.size() > 0) refuse_tools(value);
+    if (is_set_by_server(name) || (name == "add_generation_prompt" && !value.boolean())) {
+      value.refuse("is set by the server, and a request cannot change it");
+    }
     if (name != "enable_thinking" && name != "reasoning_effort") variables.add(name, value.json());
   }
-  return variables.text();
+  std::string text = variables.text();
+  if (text.size() > kMaxBytes) {
+    arguments.refuse(fmt::format("must be at most {} bytes of JSON", kMaxBytes));
+  }
+  return text;
+}
+
+void read_openai_part(const Field& part, std::string& text) {
+  const Field type = part.required()["type"];
+  const std::string& name = type.string();
+  if (name == "text" || name == "input_text" || name == "output_text") {
+    return add_paragraph(text, part["text"].string());
+  }
+  if (name == "refusal") return add_paragraph(text, part["refusal"].string());
+  for (const std::string_view kind : {"image", "audio", "video", "file"}) {
+    // As in image_url and input_audio.
+    if (name.find(kind) != std::string::npos) return add_paragraph(text, omitted_note(kind));
+  }
+  if (name == "tool_use" || name == "tool_result") refuse_tools(part);
+  type.refuse("must name text, a refusal, an image, audio, video or a file");
 }
 
 }  // namespace
@@ -70,10 +105,24 @@ void read_sampling(const Field& root, const Service& service, ChatRequest& reque
 }
 
 std::vector<std::string> read_stop_strings(const Field& field) {
-  if (field.is_string()) return {field.string()};
-  if (field && !field.is_array()) field.refuse("must be a string or an array of strings");
-  std::vector<std::string> strings(field.size());
-  for (size_t index = 0; index < strings.size(); ++index) strings[index] = field.at(index).string();
+  // ChatModel::prepare() has the same limits, but cannot name the field.
+  constexpr size_t kMaxStrings = 256;
+  constexpr size_t kMaxBytes = 4096;
+  if (field && !field.is_string() && !field.is_array()) {
+    field.refuse("must be a string or an array of strings");
+  }
+  if (field.is_array() && field.size() > kMaxStrings) {
+    field.refuse(fmt::format("must hold at most {} strings", kMaxStrings));
+  }
+  const std::vector<Field> entries = field.is_string() ? std::vector{field} : field.elements();
+  std::vector<std::string> strings;
+  strings.reserve(entries.size());
+  for (const Field& entry : entries) {
+    if (entry.string().size() > kMaxBytes) {
+      entry.refuse(fmt::format("is longer than {} bytes", kMaxBytes));
+    }
+    strings.push_back(entry.string());
+  }
   return strings;
 }
 
@@ -101,6 +150,33 @@ void read_thinking(const Field& root, Conversation& conversation) {
   }
 }
 
+std::vector<Field> list_messages(const Field& field) {
+  constexpr size_t kMaxMessages = 65536;
+  if (field.required().size() > kMaxMessages) {
+    field.refuse(fmt::format("must hold at most {} entries", kMaxMessages));
+  }
+  return field.elements();
+}
+
+const std::string& read_role(const Field& field) {
+  const std::string& role = field.string();
+  if (role != "user" && role != "assistant" && role != "system" && role != "developer") {
+    field.refuse("must be user, assistant, system or developer");
+  }
+  return role;
+}
+
+void read_content(const Field& content, std::string& text,
+                  const std::function<void(const Field&)>& read_part) {
+  if (content.is_string()) return add_paragraph(text, content.string());
+  if (!content.required().is_array()) content.refuse("must be a string or an array");
+  for (size_t index = 0; index < content.size(); ++index) read_part(content.at(index));
+}
+
+void read_openai_content(const Field& content, std::string& text) {
+  read_content(content, text, [&](const Field& part) { read_openai_part(part, text); });
+}
+
 std::vector<Token> read_tokens(const Field& field, int vocabulary) {
   std::vector<Token> tokens(field.size());
   for (size_t index = 0; index < tokens.size(); ++index) {
@@ -119,6 +195,17 @@ void refuse_tools(const Field& field) {
 
 void refuse_structured_output(const Field& field) {
   field.refuse("needs structured output, which this server does not support");
+}
+
+void require_no_client_tools(const Field& tools, const Field& choice, const Field& mode,
+                             std::initializer_list<std::string_view> hosted) {
+  if (mode.is("none")) return;
+  for (size_t index = 0; index < tools.size(); ++index) {
+    const std::string type = tools.at(index)["type"].string_or("");
+    const auto names_it = [&](std::string_view start) { return type.starts_with(start); };
+    if (std::ranges::none_of(hosted, names_it)) refuse_tools(tools);
+  }
+  if (choice && !mode.is("auto")) refuse_tools(choice);
 }
 
 void require_plain_text(const Field& format) {

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,6 +28,18 @@ std::vector<std::string> read_stop_strings(const Field& field);
 // does not set stays as it is, so set an API's default first.
 void read_thinking(const Field& root, Conversation& conversation);
 
+// The elements of an array of messages or items, which must not be too many.
+std::vector<Field> list_messages(const Field& field);
+
+const std::string& read_role(const Field& field);
+
+// A string, which becomes a paragraph of `text`, or an array, whose parts go to `read_part`.
+void read_content(const Field& content, std::string& text,
+                  const std::function<void(const Field&)>& read_part);
+
+// The same, for the parts of Chat Completions and Responses.
+void read_openai_content(const Field& content, std::string& text);
+
 // An array of token ids.
 std::vector<Token> read_tokens(const Field& field, int vocabulary);
 
@@ -36,6 +50,10 @@ std::string omitted_note(std::string_view kind);
 // These throw the 400 that names the field.
 [[noreturn]] void refuse_tools(const Field& field);
 [[noreturn]] void refuse_structured_output(const Field& field);
+// Passes tools that the API's vendor would run, which are left out. They are known by how their
+// type begins, since it may end in a date. `mode` is the part of `choice` that says none or auto.
+void require_no_client_tools(const Field& tools, const Field& choice, const Field& mode,
+                             std::initializer_list<std::string_view> hosted = {});
 // Passes an absent format, and {"type": "text"}.
 void require_plain_text(const Field& format);
 

@@ -137,6 +137,38 @@ def test_a_client_that_leaves_frees_its_place(start_server, stream):
     assert fetch(server, "POST", "/v1/completions", SHORT).status == 200
 
 
+def test_a_stream_whose_text_is_held_back_is_kept_alive(start_server):
+    server = start_server(*LONG_CONTEXT)
+    (space,) = fetch(server, "POST", "/tokenize", {"content": " "}).json["tokens"]
+    blank = {"max_tokens": 200_000, "thinking": {"type": "adaptive"}, "logit_bias": {space: 100}}
+    with Wire(server) as wire:
+        stream = wire.send("POST", "/v1/messages", CHAT | blank | {"stream": True}).begin()
+        received = b""
+        while b"event: ping" not in received:
+            received += stream.read(1) or pytest.fail(f"no ping in {received}")
+        assert b"content_block" not in received
+
+
+def test_a_large_body_gives_up_its_turn_once_it_is_queued_or_answered(start_server):
+    server = start_server("--lanes", 4, *LONG_CONTEXT)
+    large = {"ignored": "a" * 300_000}
+    with ExitStack() as stack:
+        for _ in range(3):
+            complete(stack.enter_context(Wire(server)), ENDLESS | large)
+        server.wait_for_metrics(lanes_used=3)
+        bodies = [{"content": "a" * 300_000}, large] * 4
+        wires = [stack.enter_context(Wire(server)).send("POST", "/tokenize", b) for b in bodies]
+        assert [wire.response().status for wire in wires] == [200, 400] * 4
+
+
+def test_more_replies_than_can_ever_be_open_name_their_field(start_server):
+    server = start_server("--lanes", 2, "--queue", 1)
+    for fields, name in ({"n": 4}, "n"), ({"prompt": ["a"] * 4}, "prompt"):
+        response = fetch(server, "POST", "/v1/completions", SHORT | fields)
+        assert (response.status, response.json["error"]["param"]) == (400, name)
+    assert fetch(server, "POST", "/v1/completions", SHORT | {"n": 3}).status == 200
+
+
 def test_a_queued_stream_is_kept_alive(start_server):
     server = start_server("--lanes", 1, "--idle-timeout", 1, *LONG_CONTEXT)
     with Wire(server) as running, Wire(server) as queued:

@@ -146,10 +146,10 @@ def test_the_end_of_the_context(ask, client):
     assert size(50_000) == size(0) + 50_000
     full = ask([turn("user", "1" * (room - 2))], {"ignore_eos": True}, max_tokens=64000)
     assert full.stop_reason == "model_context_window_exceeded"
-    with pytest.raises(
-        anthropic.BadRequestError, match="prompt is too long: 2058 tokens > 204. max"
-    ):
-        ask([turn("user", "1" * (room + 10))])
+    for extra in (0, 1, 10):
+        words = f"prompt is too long: {2048 + extra} tokens > 2047 maximum"
+        with pytest.raises(anthropic.BadRequestError, match=words):
+            ask([turn("user", "1" * (room + extra))])
 
 
 def test_a_final_assistant_message_is_continued(ask):
@@ -220,6 +220,7 @@ def saying(*blocks):
     [
         ({"messages": None}, "messages"),
         ({"messages": []}, "messages"),
+        ({"messages": [{}] * 65537}, "messages"),
         ({"messages": "hi"}, "messages"),
         ({"messages": [turn("tool", "a")]}, "messages[0].role"),
         ({"messages": [turn("user", 3)]}, "messages[0].content"),
@@ -232,6 +233,7 @@ def saying(*blocks):
         ({"system": [{"type": "image"}]}, "system[0].type"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"temperature": "hot"}, "temperature"),
+        ({"stop_sequences": ["a" * 4097]}, "stop_sequences[0]"),
         ({"stop_sequences": [1]}, "stop_sequences[0]"),
         ({"thinking": {"type": "deep"}}, "thinking.type"),
         ({"tools": [HOSTED, TOOL]}, "tools"),

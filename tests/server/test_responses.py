@@ -187,6 +187,13 @@ def test_a_request_like_codexs(ask, server, tools, choice):
     assert (*texts(response), response.usage.input_tokens) == expected
 
 
+def test_settings_come_back_as_they_were_typed(client):
+    response = client.responses.create(
+        model="any", input=SUM, max_output_tokens=1, top_p=0.95, temperature=0.7, top_logprobs=0
+    )
+    assert (response.top_p, response.temperature) == (0.95, 0.7)
+
+
 def test_an_overflow_is_where_each_client_looks_for_it(client):
     request = {"model": "any", "input": "1" * 3000}
     with pytest.raises(openai.BadRequestError, match="maximum context length is 2048") as refusal:
@@ -203,6 +210,7 @@ def test_an_overflow_is_where_each_client_looks_for_it(client):
     [
         ({"input": None}, "input"),
         ({"input": []}, "input"),
+        ({"input": [{}] * 65537}, "input"),
         ({"input": 3}, "input"),
         ({"input": ["a"]}, "input[0]"),
         ({"input": [turn("tool", "a")]}, "input[0].role"),
@@ -218,6 +226,7 @@ def test_an_overflow_is_where_each_client_looks_for_it(client):
         ({"prompt": {"id": "pmpt_1"}}, "prompt"),
         ({"background": True}, "background"),
         ({"include": ["message.output_text.logprobs"]}, "include[0]"),
+        ({"top_logprobs": 1}, "top_logprobs"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"reasoning": {"effort": "heroic"}}, "reasoning.effort"),
         ({"stream": "yes"}, "stream"),
