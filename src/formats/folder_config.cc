@@ -122,33 +122,17 @@ class Converter {
     const double base = positive(rope, "rope_theta", 10000);
     set("rope.freq_base", base);
     set("rope.dimension_count", rotary);
-    if (rope.has("mrope_section")) {
-      std::vector<int64_t> sections = rope.integers("mrope_section");
-      sections.resize(4);
-      set("rope.dimension_sections", std::move(sections));
-    }
 
     const std::string type = rope.string("rope_type", rope.string("type", "default"));
     if (type == "llama3") {
       contents_.tensors["rope_freqs.weight"] =
           unchanged(llama3_frequency_divisors(rope, base, rotary));
+    } else if (type == "linear") {
+      set("rope.scaling.type", type);
+      set("rope.scaling.factor", positive(rope, "factor"));
     } else if (type != "default") {
-      convert_rope_scaling(type, rope);
+      fail("rope_type = {} is not supported", quote(type));
     }
-  }
-
-  void convert_rope_scaling(const std::string& type, const Metadata& rope) {
-    if (type != "yarn" && type != "linear") fail("rope_type = {} is not supported", quote(type));
-    for (const char* key : {"attention_factor", "mscale", "mscale_all_dim"}) {
-      if (rope.has(key)) fail("RoPE scaling with {} is not supported", key);
-    }
-    require(rope, "beta_fast", 32);
-    require(rope, "beta_slow", 1);
-    require(rope, "truncate", 1);
-    set("rope.scaling.type", type);
-    set("rope.scaling.factor", positive(rope, "factor"));
-    set("rope.scaling.original_context_length",
-        rope.integer("original_max_position_embeddings", rope.integer("max_position_embeddings")));
   }
 
   void convert_gated_delta() {

@@ -62,6 +62,16 @@ const Architecture& architecture_of(const Metadata& keys) {
   return architecture;
 }
 
+// The blocks for multi-token prediction come last. They are never read, and some publishers give
+// them a type that the rest of the file does not use.
+std::optional<int64_t> first_prediction_block(const Architecture& architecture,
+                                              const Metadata& keys) {
+  const int64_t count = keys.integer(fmt::format("{}.nextn_predict_layers", architecture.name), 0);
+  if (count <= 0) return std::nullopt;
+  const int64_t blocks = keys.integer(fmt::format("{}.block_count", architecture.name));
+  return count < blocks ? std::optional(blocks - count) : std::nullopt;
+}
+
 // A Llama GGUF has rotary pair i of a head in rows 2i and 2i + 1.
 LazyTensor with_pairs_apart(std::string_view name, const LazyTensor& tensor, int64_t heads,
                             const Metadata& keys) {
@@ -103,13 +113,18 @@ Contents read_gguf(const std::filesystem::path& path) {
 
   Contents contents{.metadata = std::move(first.metadata())};
   const auto architecture = naming_file(path, [&] { return architecture_of(contents.metadata); });
-  first.add_tensors(contents.tensors);
+  const auto unread =
+      naming_file(path, [&] { return first_prediction_block(architecture, contents.metadata); });
+  first.add_tensors(contents.tensors, unread);
+  int64_t tensors = first.tensor_count();
   for (int64_t index = 1; index < given.count; ++index) {
-    open_part(path, given, index).add_tensors(contents.tensors);
+    const GgufFile part = open_part(path, given, index);
+    part.add_tensors(contents.tensors, unread);
+    tensors += part.tensor_count();
   }
-  if (given.count > 1 && std::ssize(contents.tensors) != given.tensors) {
+  if (given.count > 1 && tensors != given.tensors) {
     fail("the parts of {} hold {} tensors, not {}: they come from different models", path.string(),
-         contents.tensors.size(), given.tensors);
+         tensors, given.tensors);
   }
   if (architecture.name == "llama") naming_file(path, [&] { move_pairs_apart(contents); });
   return contents;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <charconv>
 #include <type_traits>
 
 #include "base/numbers.h"
@@ -139,28 +140,49 @@ void read_magic_and_version(Cursor& cursor) {
   if (version != 2 && version != 3) fail("GGUF version {} is not supported (2 and 3 are)", version);
 }
 
-std::string foreign_type_name(uint32_t id) {
-  static constexpr std::pair<uint32_t, std::string_view> kNames[] = {
-      {2, "Q4_0"},     {3, "Q4_1"},   {6, "Q5_0"},   {7, "Q5_1"},     {9, "Q8_1"},
-      {10, "Q2_K"},    {11, "Q3_K"},  {15, "Q8_K"},  {16, "IQ2_XXS"}, {17, "IQ2_XS"},
-      {18, "IQ3_XXS"}, {19, "IQ1_S"}, {21, "IQ3_S"}, {22, "IQ2_S"},   {24, "I8"},
-      {25, "I16"},     {26, "I32"},   {27, "I64"},   {28, "F64"},     {29, "IQ1_M"},
-      {34, "TQ1_0"},   {35, "TQ2_0"}, {39, "MXFP4"}, {40, "NVFP4"},   {41, "Q1_0"},
-  };
-  for (const auto& [known, name] : kNames) {
-    if (known == id) return std::string(name);
-  }
-  return fmt::format("number {}", id);
+// The types that Lockstep can name and step over, but not compute with.
+constexpr TypeTraits kForeignTypes[] = {
+    {DType{2}, "Q4_0", 32, 18},      {DType{3}, "Q4_1", 32, 20},
+    {DType{6}, "Q5_0", 32, 22},      {DType{7}, "Q5_1", 32, 24},
+    {DType{9}, "Q8_1", 32, 36},      {DType{10}, "Q2_K", 256, 84},
+    {DType{11}, "Q3_K", 256, 110},   {DType{15}, "Q8_K", 256, 292},
+    {DType{16}, "IQ2_XXS", 256, 66}, {DType{17}, "IQ2_XS", 256, 74},
+    {DType{18}, "IQ3_XXS", 256, 98}, {DType{19}, "IQ1_S", 256, 50},
+    {DType{21}, "IQ3_S", 256, 110},  {DType{22}, "IQ2_S", 256, 82},
+    {DType{24}, "I8", 1, 1},         {DType{25}, "I16", 1, 2},
+    {DType{26}, "I32", 1, 4},        {DType{27}, "I64", 1, 8},
+    {DType{28}, "F64", 1, 8},        {DType{29}, "IQ1_M", 256, 56},
+    {DType{34}, "TQ1_0", 256, 54},   {DType{35}, "TQ2_0", 256, 66},
+    {DType{39}, "MXFP4", 32, 17},    {DType{40}, "NVFP4", 64, 36},
+    {DType{41}, "Q1_0", 128, 18},
+};
+
+const TypeTraits* find_type(std::span<const TypeTraits> types, uint32_t id) {
+  const auto found = std::ranges::find(types, DType{id}, &TypeTraits::type);
+  return found == types.end() ? nullptr : &*found;
 }
 
-DType tensor_type(std::string_view tensor, uint32_t id) {
+bool is_in_blocks_from(std::string_view tensor, int64_t first) {
+  constexpr std::string_view kPrefix = "blk.";
+  if (!tensor.starts_with(kPrefix)) return false;
+  int64_t block = -1;
+  std::from_chars(tensor.data() + kPrefix.size(), tensor.data() + tensor.size(), block);
+  return block >= first;
+}
+
+const TypeTraits& tensor_type(std::string_view tensor, uint32_t id,
+                              std::optional<int64_t> first_unread_block) {
+  if (const TypeTraits* type = find_type(kTypes, id)) return *type;
+  const TypeTraits* foreign = find_type(kForeignTypes, id);
+  if (foreign && first_unread_block && is_in_blocks_from(tensor, *first_unread_block)) {
+    return *foreign;
+  }
   std::string supported;
   for (const TypeTraits& type : kTypes) {
-    if (static_cast<uint32_t>(type.type) == id) return type.type;
     supported += fmt::format("{}{}", supported.empty() ? "" : ", ", type.name);
   }
   fail("tensor {} has type {}, which is not supported ({} are)", quote(tensor),
-       foreign_type_name(id), supported);
+       foreign ? std::string(foreign->name) : fmt::format("number {}", id), supported);
 }
 
 }  // namespace
@@ -197,25 +219,26 @@ void GgufFile::read_header() {
   data_start_ = round_up(cursor.position(), alignment_);
 }
 
-void GgufFile::add_tensors(LazyTensors& tensors) const {
+void GgufFile::add_tensors(LazyTensors& tensors, std::optional<int64_t> first_unread_block) const {
   naming_file(path_, [&] {
     // Tensors follow one another, so a damaged offset, type or shape shows as a gap or an overlap.
-    std::vector<TensorInfo> infos;
     uint64_t end = 0;
     for (const Record& record : records_) {
-      infos.push_back(fold_shape(record.name, tensor_type(record.name, record.type), record.shape));
+      const TypeTraits& type = tensor_type(record.name, record.type, first_unread_block);
+      const uint64_t size = stored_size(record.name, type, record.shape);
       if (record.offset != round_up(end, alignment_)) {
         fail("tensor {} does not follow the one before it: the file is corrupt",
              quote(record.name));
       }
-      end = record.offset + infos.back().size_bytes();
+      end = record.offset + size;
     }
     if (end > 0) require_size(*file_, data_start_ + end);
 
-    for (size_t i = 0; i < records_.size(); ++i) {
-      const Record& record = records_[i];
-      const auto bytes = file_->bytes().subspan(data_start_ + record.offset, infos[i].size_bytes());
-      if (!tensors.emplace(record.name, unchanged({infos[i], bytes, file_})).second) {
+    for (const Record& record : records_) {
+      if (!find_type(kTypes, record.type)) continue;
+      const TensorInfo info = fold_shape(record.name, DType{record.type}, record.shape);
+      const auto bytes = file_->bytes().subspan(data_start_ + record.offset, info.size_bytes());
+      if (!tensors.emplace(record.name, unchanged({info, bytes, file_})).second) {
         fail("tensor {} occurs twice in the model", quote(record.name));
       }
     }

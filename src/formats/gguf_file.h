@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,9 +19,11 @@ class GgufFile {
 
   const std::filesystem::path& path() const { return path_; }
   Metadata& metadata() { return metadata_; }
+  int64_t tensor_count() const { return std::ssize(records_); }
 
-  // Adds views of the file's tensors, after checking their types and extents.
-  void add_tensors(LazyTensors& tensors) const;
+  // Adds views of the file's tensors, after checking their types and extents. From
+  // `first_unread_block` on, a tensor of an unsupported type is left out instead of refused.
+  void add_tensors(LazyTensors& tensors, std::optional<int64_t> first_unread_block) const;
 
  private:
   struct Record {

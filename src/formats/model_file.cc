@@ -41,11 +41,14 @@ bool has_extension(const std::filesystem::path& path, std::string_view extension
 
 std::string quote(std::string_view text) {
   constexpr size_t kShown = 100;
-  return fmt::format("'{}{}'", log::printable(text.substr(0, kShown)),
-                     text.size() > kShown ? "..." : "");
+  if (text.size() <= kShown) return fmt::format("'{}'", log::printable(text));
+  size_t cut = kShown;
+  while (cut > kShown - 3 && (text[cut] & 0xC0) == 0x80) --cut;  // not inside a UTF-8 character
+  return fmt::format("'{}...'", log::printable(text.substr(0, cut)));
 }
 
-TensorInfo fold_shape(std::string_view name, DType type, std::span<const int64_t> shape) {
+uint64_t stored_size(std::string_view name, const TypeTraits& type,
+                     std::span<const int64_t> shape) {
   // Far above any real tensor, and low enough that no sum of sizes overflows.
   constexpr int64_t kMaxValues = int64_t{1} << 40;
   int64_t values = 1;
@@ -56,11 +59,18 @@ TensorInfo fold_shape(std::string_view name, DType type, std::span<const int64_t
     values *= extent;
   }
   const int64_t columns = shape.empty() ? 1 : shape.back();
-  if (columns % traits(type).block_values != 0) {
+  if (columns % type.block_values != 0) {
     fail("tensor {} has rows of {} values, but {} needs a multiple of {}", quote(name), columns,
-         traits(type).name, traits(type).block_values);
+         type.name, type.block_values);
   }
-  return {type, values / columns, columns};
+  return values / type.block_values * type.block_bytes;
+}
+
+TensorInfo fold_shape(std::string_view name, DType type, std::span<const int64_t> shape) {
+  const uint64_t size = stored_size(name, traits(type), shape);
+  TensorInfo info{.type = type, .columns = shape.empty() ? 1 : shape.back()};
+  info.rows = static_cast<int64_t>(size / info.row_bytes());
+  return info;
 }
 
 void require_size(const MappedFile& file, uint64_t size) {

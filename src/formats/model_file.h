@@ -22,10 +22,13 @@ bool is_present(const std::filesystem::path& path);
 // In any letter case. `extension` is in lower case, with its dot.
 bool has_extension(const std::filesystem::path& path, std::string_view extension);
 
-// A file's text made fit for a one-line message.
+// The start of a text from a file, in quotes, fit for one line of a message.
 std::string quote(std::string_view text);
 
-// The matrix of a row-major shape. Fails unless its size is sane and whole blocks fill its rows.
+// The bytes of a row-major shape. Fails unless its size is sane and whole blocks fill its rows.
+uint64_t stored_size(std::string_view name, const TypeTraits& type, std::span<const int64_t> shape);
+
+// The matrix of a row-major shape. Fails as stored_size does.
 TensorInfo fold_shape(std::string_view name, DType type, std::span<const int64_t> shape);
 
 // Fails if the file is shorter than its header says.

@@ -226,6 +226,51 @@ def test_foreign_types_are_named(probe, tmp_path):
         assert f"'output.weight' has type {name}," in probe.refusal(path)
 
 
+def write_with_prediction_block(path, foreign, kind=Type.Q4_0, predicting=1, **options):
+    """A model of 11 blocks with the tensor `foreign` between two F32 ones, which it returns."""
+
+    def add_keys(writer):
+        writer.add_block_count(11)
+        writer.add_nextn_predict_layers(predicting)
+        writer.add_tensor("blk.0.attn_norm.weight", kept["blk.0.attn_norm.weight"])
+        blocks = np.zeros((32, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+        writer.add_tensor(foreign, blocks, raw_dtype=kind)
+
+    last = {"blk.10.attn_norm.weight": noise(9)}
+    kept = {"blk.0.attn_norm.weight": noise(8)} | last
+    write_gguf(path, last, "qwen35", add_keys, **options)
+    return kept
+
+
+def test_foreign_types_are_left_out_of_a_prediction_block(probe, tmp_path):
+    path = tmp_path / "m.gguf"
+    supported = {"F32", "F16", "BF16", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"}
+    # The package gives Q8_1, which no file stores, an outdated size.
+    for kind in (kind for kind in Type if kind.name not in supported | {"Q8_1"}):
+        kept = write_with_prediction_block(path, "blk.10.ffn_up.weight", kind)
+        assert_same_values(probe.load(path).values, kept)
+
+
+def test_a_tensor_left_out_is_still_checked_and_counted(probe, tmp_path):
+    name, path = "blk.10.ffn_up.weight", tmp_path / "m.gguf"
+    kept = write_with_prediction_block(path, name, split_max_tensors=1)
+    assert_same_values(probe.load(tmp_path / "m-00002-of-00003.gguf").values, kept)
+    write_with_prediction_block(path, name)
+    whole, record = path.read_bytes(), name.encode() + struct.pack("<IQQ", 2, 32, 32)
+    for kind, cause in (Type.Q4_1, "does not follow"), (99, "has type number 99"):
+        path.write_bytes(whole.replace(record + bytes([Type.Q4_0]), record + bytes([kind])))
+        assert cause in probe.refusal(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "predicting"),
+    [("blk.9.ffn_up.weight", 1), ("output.weight", 1), ("blk.10.ffn_up.weight", 0)],
+)
+def test_foreign_types_are_refused_outside_a_prediction_block(probe, tmp_path, name, predicting):
+    write_with_prediction_block(tmp_path / "m.gguf", name, predicting=predicting)
+    assert f"'{name}' has type Q4_0," in probe.refusal(tmp_path / "m.gguf")
+
+
 @pytest.mark.parametrize(
     ("architecture", "add_keys", "cause"),
     [
@@ -277,6 +322,7 @@ def test_the_pocket_folder_equals_its_conversion(probe, pocket):
         prefixes = ("qwen35.", "general.architecture", "general.sampling.")
         return {key: value for key, value in model.keys.items() if key.startswith(prefixes)}
 
+    del theirs.keys["qwen35.rope.dimension_sections"]  # matters only for images
     assert settings(ours) == settings(theirs)
     assert ours.keys["tokenizer.ggml.eos_token_ids"] == [2026, 2028]
     assert ours.values.keys() == theirs.values.keys()
@@ -356,7 +402,7 @@ def test_deep_or_huge_json_is_refused(probe, folder):
         ({"attn_output_gate": False}, "attn_output_gate"),
         ({"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4, "beta_fast": 16}}, "beta_fast"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "rope_type = 'yarn'"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_attention_heads": 0}, "num_attention_heads is 0"),
         ({"linear_num_value_heads": 4}, "config.json implies 4"),
@@ -437,11 +483,10 @@ def test_llama3_scaling_divides_the_frequencies_as_transformers_does(probe, tmp_
     np.testing.assert_allclose(5e5 ** (-np.arange(32) / 32) / divisors, expected, rtol=1e-5)
 
 
-def test_yarn_becomes_keys(probe, tmp_path):
-    scaling = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 128}
+def test_linear_scaling_becomes_keys(probe, tmp_path):
+    scaling = {"type": "linear", "factor": 4}
     keys = probe.load(write_folder(tmp_path / "m", rope_scaling=scaling)).keys
-    names = "type", "factor", "original_context_length"
-    assert [keys[f"llama.rope.scaling.{name}"] for name in names] == ["yarn", 4, 128]
+    assert {name: keys[f"llama.rope.scaling.{name}"] for name in scaling} == scaling
 
 
 def test_only_the_text_model_is_presented(probe, tmp_path):
