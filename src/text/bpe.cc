@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "base/error.h"
+#include "formats/model_file.h"
 
 namespace lockstep {
 namespace {
@@ -108,8 +109,8 @@ Bpe::Bpe(const Vocabulary& vocabulary) : first_merge_(vocabulary.tokens.size() +
     const Merge merge = {find_token(index, left), find_token(index, right), rank,
                          find_token(index, left + right)};
     if (merge.left == kNoToken || merge.right == kNoToken || merge.result == kNoToken) {
-      fail("the tokenizer's merge of {} and {} needs a token that it does not have", excerpt(left),
-           excerpt(right));
+      fail("the tokenizer's merge of {} and {} needs a token that it does not have", quote(left),
+           quote(right));
     }
     if (is_control(merge.result)) continue;
     merges_.push_back(merge);

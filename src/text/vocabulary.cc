@@ -4,7 +4,7 @@
 #include <array>
 
 #include "base/error.h"
-#include "base/log.h"
+#include "formats/model_file.h"
 #include "text/splitter.h"
 #include "text/utf8.h"
 
@@ -36,7 +36,7 @@ std::string from_alphabet(std::string_view spelling) {
       code = pair ? (code & 0x1F) << 6 | (spelling[++i] & 0x3F) : kAlphabet.size();
     }
     if (code >= kAlphabet.size() || kAlphabet[code] < 0) {
-      fail("the tokenizer is not byte-level BPE: it has the token {}", excerpt(spelling));
+      fail("the tokenizer is not byte-level BPE: it has the token {}", quote(spelling));
     }
     bytes += static_cast<char>(kAlphabet[code]);
   }
@@ -46,7 +46,7 @@ std::string from_alphabet(std::string_view spelling) {
 void check_added(std::string_view spelling) {
   require_utf8(spelling, "an added token of the tokenizer");
   if (spelling.size() > kMaxAddedBytes) {
-    fail("the added token {} is longer than {} bytes", excerpt(spelling), kMaxAddedBytes);
+    fail("the added token {} is longer than {} bytes", quote(spelling), kMaxAddedBytes);
   }
 }
 
@@ -69,14 +69,18 @@ Vocabulary read_spelled(const Checkpoint& checkpoint) {
 // What a GGUF file leaves to the name of its pre-tokenizer.
 Vocabulary rules_named(std::string_view name) {
   if (name == "qwen35") return {.split_patterns = {patterns::kQwen35}, .nfc = true};
-  if (name == "qwen2") return {.split_patterns = {patterns::kQwen2}, .nfc = true};
+  if (name == "qwen2" || name == "deepseek-r1-qwen") {
+    return {.split_patterns = {patterns::kQwen2}, .nfc = true};
+  }
   if (name == "llama-bpe" || name == "llama3") {
     return {.split_patterns = {patterns::kLlama3}, .whole_words = true};
   }
   if (name == "smollm") return {.split_patterns = {patterns::kDigit, patterns::kGpt2}};
   if (name == "gpt-2") return {.split_patterns = {patterns::kGpt2}};
-  fail("the pre-tokenizer {} is not supported; these are: qwen35, qwen2, llama-bpe, smollm, gpt-2",
-       excerpt(name));
+  fail(
+      "the pre-tokenizer {} is not supported; these are: qwen35, qwen2, deepseek-r1-qwen, "
+      "llama-bpe, smollm, gpt-2",
+      quote(name));
 }
 
 TokenKind gguf_kind(int64_t type, std::string_view spelling, size_t id) {
@@ -90,16 +94,10 @@ TokenKind gguf_kind(int64_t type, std::string_view spelling, size_t id) {
 
 }  // namespace
 
-std::string excerpt(std::string_view text) {
-  constexpr size_t kShown = 60;
-  return fmt::format("\"{}{}\"", log::printable(Utf8Decoder().push(text.substr(0, kShown))),
-                     text.size() > kShown ? "..." : "");
-}
-
 std::pair<std::string, std::string> split_merge(std::string_view merge) {
   const size_t space = merge.find(' ');
   if (space == std::string_view::npos) {
-    fail("the tokenizer's merge {} is not two tokens", excerpt(merge));
+    fail("the tokenizer's merge {} is not two tokens", quote(merge));
   }
   return {std::string(merge.substr(0, space)), std::string(merge.substr(space + 1))};
 }
@@ -107,7 +105,7 @@ std::pair<std::string, std::string> split_merge(std::string_view merge) {
 Vocabulary vocabulary_from_gguf(const Metadata& metadata) {
   if (const std::string model = metadata.string("tokenizer.ggml.model"); model != "gpt2") {
     fail("the model's tokenizer is {}; only byte-level BPE (\"gpt2\") is supported",
-         model == "llama" ? "SentencePiece" : excerpt(model));
+         model == "llama" ? "SentencePiece" : quote(model));
   }
   Vocabulary vocabulary = rules_named(metadata.string("tokenizer.ggml.pre"));
   const auto& spellings = metadata.strings("tokenizer.ggml.tokens");

@@ -44,7 +44,4 @@ Vocabulary vocabulary_from_json(std::string_view tokenizer, std::string_view con
 // The two halves of "left right".
 std::pair<std::string, std::string> split_merge(std::string_view merge);
 
-// The start of a text from a file, in quotes, fit for one line of a message.
-std::string excerpt(std::string_view text);
-
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "formats/model_file.h"
 #include "text/splitter.h"
 #include "text/vocabulary.h"
 
@@ -14,6 +15,25 @@ using Json = nlohmann::json;
 
 constexpr int64_t kMaxTokens = 1 << 20;
 constexpr size_t kMaxSteps = 8;  // in a Sequence
+constexpr int kMaxDepth = 64;
+
+// The parser spends 80 bytes on each open bracket, so this comes before it.
+void check_nesting(std::string_view json, std::string_view what) {
+  int depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < json.size(); ++i) {
+    const char letter = json[i];
+    if (letter == '"') {
+      in_string = !in_string;
+    } else if (in_string) {
+      if (letter == '\\') ++i;
+    } else if (letter == '[' || letter == '{') {
+      if (++depth > kMaxDepth) fail("{} is nested more than {} levels deep", what, kMaxDepth);
+    } else if (letter == ']' || letter == '}') {
+      --depth;
+    }
+  }
+}
 
 // Null if it is absent.
 const Json& member(const Json& object, const char* key) {
@@ -48,10 +68,10 @@ std::string_view split_pattern(const Json& step) {
   constexpr std::array kKnown = {patterns::kQwen35, patterns::kQwen2, patterns::kLlama3,
                                  patterns::kGpt2};
   const auto known = std::ranges::find(kKnown, string_of(regex));
-  if (known == kKnown.end()) refuse("the Split pattern " + excerpt(string_of(regex)));
+  if (known == kKnown.end()) refuse("the Split pattern " + quote(string_of(regex)));
   const std::string& behavior = string_of(step.at("behavior"));
   if (behavior != "Isolated" && !(behavior == "Removed" && is_true(step, "invert"))) {
-    refuse("the Split behavior " + excerpt(behavior));
+    refuse("the Split behavior " + quote(behavior));
   }
   return *known;
 }
@@ -69,7 +89,7 @@ std::vector<std::string_view> read_pre_tokenizer(const Json& part) {
       if (member(step, "use_regex") != false) stages.push_back(patterns::kGpt2);
       return stages;
     } else {
-      refuse("the pre-tokenizer " + excerpt(type_of(step)));
+      refuse("the pre-tokenizer " + quote(type_of(step)));
     }
   }
   refuse("BPE without the ByteLevel pre-tokenizer");
@@ -78,7 +98,7 @@ std::vector<std::string_view> read_pre_tokenizer(const Json& part) {
 bool read_normalizer(const Json& part) {
   const auto steps = steps_of(part, "normalizers");
   for (const Json& step : steps) {
-    if (type_of(step) != "NFC") refuse("the normalizer " + excerpt(type_of(step)));
+    if (type_of(step) != "NFC") refuse("the normalizer " + quote(type_of(step)));
   }
   return !steps.empty();
 }
@@ -107,7 +127,7 @@ TokenEntry& entry_at(Vocabulary& vocabulary, Token id) {
 
 void read_model(const Json& model, Vocabulary& vocabulary) {
   if (model.contains("type") && type_of(model) != "BPE") {
-    refuse("the algorithm " + excerpt(type_of(model)));
+    refuse("the algorithm " + quote(type_of(model)));
   }
   if (is_true(model, "byte_fallback")) refuse("SentencePiece's byte fallback");
   for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
@@ -128,7 +148,7 @@ void read_model(const Json& model, Vocabulary& vocabulary) {
 TokenEntry read_added(const Json& token) {
   const std::string& spelling = string_of(token.at("content"));
   for (const char* flag : {"lstrip", "rstrip", "single_word"}) {
-    if (is_true(token, flag)) refuse(fmt::format("{} on the token {}", flag, excerpt(spelling)));
+    if (is_true(token, flag)) refuse(fmt::format("{} on the token {}", flag, quote(spelling)));
   }
   return {spelling, is_true(token, "special") ? TokenKind::kControl : TokenKind::kAdded};
 }
@@ -150,6 +170,7 @@ void add_from_config(const Json& config, Vocabulary& vocabulary) {
   const Json& tokens = member(config, "added_tokens_decoder");
   if (tokens.is_null()) return;
   for (const auto& [key, token] : tokens.get_ref<const Json::object_t&>()) {
+    check_nesting(key, "a token id in tokenizer_config.json");
     TokenEntry& entry = entry_at(vocabulary, token_id(Json::parse(key, nullptr, false)));
     if (entry.kind == TokenKind::kUnused || entry.kind == TokenKind::kNormal) {
       entry = read_added(token);
@@ -162,15 +183,17 @@ void add_from_config(const Json& config, Vocabulary& vocabulary) {
 Vocabulary vocabulary_from_json(std::string_view tokenizer, std::string_view config) {
   std::string_view file_name = "tokenizer.json";
   try {
+    check_nesting(tokenizer, file_name);
     Vocabulary vocabulary = read_tokenizer(Json::parse(tokenizer));
     file_name = "tokenizer_config.json";
+    check_nesting(config, file_name);
     add_from_config(Json::parse(config), vocabulary);
     return vocabulary;
   } catch (const Json::parse_error& error) {
     fail("{} is not valid JSON at byte {}", file_name, error.byte);
   } catch (const Json::exception& error) {
     const std::string_view message = error.what();
-    fail("{} is malformed: {}", file_name, excerpt(message.substr(message.find(' ') + 1)));
+    fail("{} is malformed: {}", file_name, quote(message.substr(message.find(' ') + 1)));
   }
 }
 

@@ -126,7 +126,7 @@ TEST(Tokenizer, PaddingIsNoToken) {
 
 TEST(Tokenizer, TextNeverBecomesAControlTokenUnasked) {
   TextCheckpoint model = tiny_gguf();
-  for (const char* pre : {"qwen2", "llama-bpe"}) {
+  for (const char* pre : {"qwen2", "deepseek-r1-qwen", "llama-bpe"}) {
     model.keys.set("tokenizer.ggml.pre", pre);
     model.keys.set("tokenizer.ggml.add_bos_token", int64_t{0});
     const Tokenizer tokenizer(model);
@@ -155,7 +155,8 @@ TEST(Tokenizer, RefusesGgufKeysByName) {
   };
   expect_refusal(TextCheckpoint(), "has no tokenizer");
   expect_refusal(with("model", "llama"), "SentencePiece");
-  expect_refusal(with("pre", "tekken"), "\"tekken\"");
+  expect_refusal(with("pre", "tekken"), "'tekken'");
+  expect_refusal(with("pre", repeat("你", 50)), "'" + repeat("你", 33) + "...'");
   expect_refusal(with("token_type", Integers{1}), "9 tokens but 1 token types");
   expect_refusal(with("token_type", Integers(9, 5)), "no tokens");
   expect_refusal(with("merges", Strings{"ab"}), "not two tokens");
@@ -163,6 +164,23 @@ TEST(Tokenizer, RefusesGgufKeysByName) {
   TextCheckpoint model = with("add_bos_token", int64_t{1});
   model.keys.set("tokenizer.ggml.bos_token_id", int64_t{1} << 32);
   expect_refusal(model, "BOS");
+}
+
+TEST(Tokenizer, RefusesDeepNestingBeforeParsing) {
+  const auto nested = [](size_t depth) { return repeat("[", depth) + repeat("]", depth); };
+  const auto with = [](const std::string& value) {
+    return tiny_folder("null", "null, \"extra\": " + value);
+  };
+  EXPECT_NO_THROW(Tokenizer{with(nested(63))});
+  EXPECT_NO_THROW(Tokenizer{with(R"("\")" + nested(100) + "\"")});
+  expect_refusal(with(nested(64)), "tokenizer.json is nested more than 64");
+  expect_refusal(with(R"(["\\", )" + repeat("{\"\":", 100000)), "tokenizer.json is nested");
+  TextCheckpoint model = tiny_folder();
+  for (const std::string& config :
+       {nested(65), R"({"added_tokens_decoder": {")" + nested(65) + "\": {}}}"}) {
+    model.files["tokenizer_config.json"] = config;
+    expect_refusal(model, "tokenizer_config.json is nested more than 64");
+  }
 }
 
 TEST(Tokenizer, RefusesFoldersByName) {
@@ -178,7 +196,7 @@ TEST(Tokenizer, RefusesFoldersByName) {
   expect_refusal(tiny_folder("\"ab\"", "\"▁ab\""), "not byte-level");
   expect_refusal(tiny_folder(": 2", ": 4000000000"), "token id");
   expect_refusal(tiny_folder("merges", "Merges"), "'merges' not found");
-  expect_refusal(tiny_folder("null", repeat("[", 100000) + repeat("]", 100000)), "malformed");
+  expect_refusal(tiny_folder("null", "[]"), "malformed");
   expect_refusal(tiny_folder("]]}}", "]]"), "tokenizer.json is not valid JSON");
   TextCheckpoint model = tiny_folder();
   model.files["tokenizer_config.json"] = "{";
