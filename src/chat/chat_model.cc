@@ -4,6 +4,7 @@
 #include <limits>
 #include <random>
 #include <set>
+#include <tuple>
 
 #include "base/error.h"
 #include "chat/prompt_template.h"
@@ -57,13 +58,23 @@ std::optional<Sampling> stated_sampling(const Metadata& metadata) {
   return stated ? std::optional(sampling) : std::nullopt;
 }
 
+// The settings that a file can state.
+auto stated_fields(const Sampling& sampling) {
+  return std::tuple(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p,
+                    sampling.repetition_penalty);
+}
+
 Sampling recommended_sampling(const Metadata& metadata, bool thinking) {
-  if (const auto stated = stated_sampling(metadata)) return *stated;
+  const std::optional<Sampling> stated = stated_sampling(metadata);
   if (metadata.string("general.architecture", "") != "qwen35") {
-    return {.temperature = 0.7F, .top_p = 0.9F};  // keeps a small model out of its long tail
+    // This keeps a small model out of its long tail.
+    return stated.value_or(Sampling{.temperature = 0.7F, .top_p = 0.9F});
   }
-  // What Qwen recommends for the 27B models.
-  if (thinking) return {.temperature = 1, .top_k = 20, .top_p = 0.95F};
+  // What Qwen recommends for the 27B models. Their files have room for one preset, and state this
+  // one, so only other values are a choice that holds without thinking too.
+  Sampling for_thinking = {.temperature = 1, .top_k = 20, .top_p = 0.95F};
+  if (stated && stated_fields(*stated) != stated_fields(for_thinking)) return *stated;
+  if (thinking) return for_thinking;
   return {.temperature = 0.7F, .top_k = 20, .top_p = 0.8F, .presence_penalty = 1.5F};
 }
 

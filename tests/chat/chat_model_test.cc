@@ -239,6 +239,23 @@ TEST(ChatModel, SamplingIsTheRequestsThenTheFilesThenTheFamilys) {
   EXPECT_THAT(sampling(request), FieldsAre(0, 7, 1, 2));
 }
 
+TEST(ChatModel, AStatedThinkingPresetHoldsOnlyWhileThinking) {
+  TextCheckpoint checkpoint = with_config("{}");
+  checkpoint.keys.set("general.sampling.temp", 1.0);
+  checkpoint.keys.set("general.sampling.top_k", int64_t{20});
+  checkpoint.keys.set("general.sampling.top_p", 0.95);
+  const auto defaults = [&](const char* architecture, bool thinking) {
+    checkpoint.keys.set("general.architecture", architecture);
+    const Sampling got = ChatModel(checkpoint).default_sampling(thinking);
+    return std::tuple(got.temperature, got.top_k, got.top_p, got.presence_penalty);
+  };
+  EXPECT_THAT(defaults("qwen35", true), FieldsAre(1, 20, 0.95F, 0));
+  EXPECT_THAT(defaults("qwen35", false), FieldsAre(0.7F, 20, 0.8F, 1.5F));
+  EXPECT_THAT(defaults("qwen3", false), FieldsAre(1, 20, 0.95F, 0));
+  checkpoint.keys.set("general.sampling.min_p", 0.1);
+  EXPECT_THAT(defaults("qwen35", false), FieldsAre(1, 20, 0.95F, 0));
+}
+
 TEST(ChatModel, AnUnseededRequestGetsAFreshSeed) {
   const auto seed = [](std::optional<uint64_t> given) {
     return pocket_model().prepare({.prompt = Tokens{1}, .seed = given}).request.sampling.seed;
