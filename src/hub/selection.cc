@@ -37,6 +37,13 @@ std::string quant_in(const std::string& stem) {
   return quant;
 }
 
+// A vision projector or a block for multi-token prediction, published beside the model.
+bool is_accessory(const std::string& stem) {
+  const std::string name = upper_case(stem);
+  return name.find("MMPROJ") != std::string::npos ||
+         fs::path(name).filename().string().starts_with("MTP-");
+}
+
 // A split model counts only if all its parts are there, and yields to the same model in one file.
 std::vector<Gguf> find_ggufs(const Names& files) {
   static const std::regex kName(R"((.*?)(?:-00001(-of-(\d{5})))?(\.gguf))", std::regex::icase);
@@ -46,8 +53,7 @@ std::vector<Gguf> find_ggufs(const Names& files) {
     std::smatch match;
     if (!std::regex_match(file, match, kName)) continue;
     const std::string stem = match[1];
-    const bool is_projector = upper_case(stem).find("MMPROJ") != std::string::npos;
-    if (is_projector || std::regex_search(stem, kPart)) continue;
+    if (is_accessory(stem) || std::regex_search(stem, kPart)) continue;
     Gguf model{quant_in(stem), {file}};
     const size_t count = match[3].matched ? std::stoul(match[3]) : 1;
     while (model.parts.size() < count && files.contains(model.parts.back())) {
@@ -62,25 +68,26 @@ std::vector<Gguf> find_ggufs(const Names& files) {
   return models;
 }
 
-// `wanted` is a quant or a file name. Unsloth's variant of a quant stands in for a missing one.
+// `wanted` is a quant or a file name.
 const Gguf* find_gguf(const std::vector<Gguf>& models, const std::string& wanted) {
-  for (const std::string& key : {upper_case(wanted), "UD-" + upper_case(wanted)}) {
-    const Gguf* found = nullptr;
-    for (const Gguf& model : models) {
-      if (model.quant != key && upper_case(model.parts[0]) != key) continue;
-      if (found) {
-        fail("{} fits both {} and {}: put the file's name after the colon", wanted, found->parts[0],
-             model.parts[0]);
-      }
-      found = &model;
+  const std::string key = upper_case(wanted);
+  const Gguf* found = nullptr;
+  for (const Gguf& model : models) {
+    if (model.quant != key && upper_case(model.parts[0]) != key) continue;
+    if (found) {
+      fail("{} fits both {} and {}: put the file's name after the colon", wanted, found->parts[0],
+           model.parts[0]);
     }
-    if (found) return found;
+    found = &model;
   }
-  return nullptr;
+  return found;
 }
 
+// Unsloth's UD- mixes usually hold types that do not load, so one is taken only by name.
 const Gguf& choose_gguf(const ModelName& name, const std::vector<Gguf>& models) {
-  if (name.quant.empty() && models.size() == 1) return models[0];
+  if (name.quant.empty() && models.size() == 1 && !models[0].quant.starts_with("UD-")) {
+    return models[0];
+  }
   const std::vector<std::string> defaults = {"IQ4_XS", "Q4_K_M", "Q8_0"};
   for (const std::string& wanted : name.quant.empty() ? defaults : std::vector{name.quant}) {
     if (const Gguf* model = find_gguf(models, wanted)) return *model;
@@ -95,9 +102,8 @@ const Gguf& choose_gguf(const ModelName& name, const std::vector<Gguf>& models) 
 // The weights come last, so that a snapshot with all of them also has the small files.
 fs::path gather_folder(const ModelName& name, const Names& files, const Provide& provide) {
   const fs::path config = provide(kConfig);
-  for (const char* file :
-       {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
-        "special_tokens_map.json", "chat_template.jinja", "chat_template.json"}) {
+  for (const char* file : {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
+                           "chat_template.jinja"}) {
     if (files.contains(file)) provide(file);
   }
   const Names shards = files.contains(kIndex) ? read_shard_names(provide(kIndex)) : Names{kWeights};

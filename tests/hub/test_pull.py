@@ -21,6 +21,7 @@ FOLDER = {
     WEIGHTS: random.Random(0).randbytes(100_000),
 }
 UNWANTED = ["README.md", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json"]
+UNWANTED += ["special_tokens_map.json", "chat_template.json"]
 BLOB = blob_name(WEIGHTS, FOLDER[WEIGHTS])
 SPLIT = [f"BF16/m 1.5B-BF16-0000{part}-of-00002.gguf" for part in (1, 2)]
 GGUFS = [
@@ -157,7 +158,9 @@ def test_the_index_names_the_shards(hub, user):
         (["only.gguf", "mmproj.gguf"], "", ["only.gguf"]),
         (GGUFS, ":q4_k_m", ["m-Q4_K_M.gguf"]),
         (GGUFS, ":ud-q4_k_m", ["m-UD-Q4_K_M.gguf"]),
-        (GGUFS, ":Q4_K_XL", ["m-UD-Q4_K_XL.gguf"]),
+        (["m-UD-IQ4_XS.gguf", "m-UD-Q4_K_M.gguf", "m-Q8_0.gguf"], "", ["m-Q8_0.gguf"]),
+        (["mtp-m-Q4_K_M.gguf", "a/MTP-m-Q8_0.gguf", "m-Q8_0.gguf"], "", ["m-Q8_0.gguf"]),
+        (["mtp-m/m-mtp-Q8_0.gguf"], "", ["mtp-m/m-mtp-Q8_0.gguf"]),
         (GGUFS, ":Q8_0", ["m.q8_0.gguf"]),
         (GGUFS, ":bf16", SPLIT),
         (GGUFS, ":m-q4_k_m.gguf", ["m-Q4_K_M.gguf"]),
@@ -179,6 +182,8 @@ def test_the_quant_chooses_the_gguf(hub, user, files, suffix, expected):
     [
         (GGUFS, ":F16", "one of: BF16, IQ4_XS, Q4_K_M, Q8_0, UD-Q4_K_M, UD-Q4_K_XL"),
         (GGUFS, ":Q4_K", "has no Q4_K;"),
+        (GGUFS, ":Q4_K_XL", "has no Q4_K_XL;"),
+        (["m-UD-Q4_K_M.gguf"], "", "one of: UD-Q4_K_M"),
         (["m-Q2_K.gguf", "m-Q3_K.gguf"], "", "one of: Q2_K, Q3_K"),
         (["a-Q8_0.gguf", "b-Q8_0.gguf"], ":Q8_0", "fits both a-Q8_0.gguf and b-Q8_0.gguf"),
         (SPLIT[:1], "", "no complete safetensors or GGUF model"),
