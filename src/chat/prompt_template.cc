@@ -63,7 +63,7 @@ std::optional<std::string> find_source(const Checkpoint& checkpoint, const Json&
   return std::nullopt;
 }
 
-// An ordered object is copied recursively as it grows, and searched in linear time for each key.
+// Values are walked recursively, and an ordered object is searched in linear time for each key.
 void check_size(const Json& value, int depth) {
   constexpr int kMaxDepth = 64;
   constexpr size_t kMaxMembers = 4096;
@@ -75,12 +75,76 @@ void check_size(const Json& value, int depth) {
   for (const Json& element : value) check_size(element, depth + 1);
 }
 
+// An ordered object copies all that it holds whenever it grows, so that OrderedJson::parse() copies
+// a deep value several times at each level. This gives an object its full size before its members.
+class OrderedBuilder final : public nlohmann::json_sax<OrderedJson> {
+ public:
+  OrderedJson take() { return std::move(open_.front().values.front()); }
+
+  bool null() override { return add(nullptr); }
+  bool boolean(bool value) override { return add(value); }
+  bool number_integer(int64_t value) override { return add(value); }
+  bool number_unsigned(uint64_t value) override { return add(value); }
+  bool number_float(double value, const std::string& /*digits*/) override { return add(value); }
+  bool string(std::string& value) override { return add(std::move(value)); }
+  bool binary(binary_t& /*value*/) override { return false; }
+  bool start_object(size_t /*size*/) override { return open(); }
+  bool start_array(size_t /*size*/) override { return open(); }
+  bool end_array() override { return add(close().values); }
+
+  bool key(std::string& key) override {
+    open_.back().keys.push_back(std::move(key));
+    return true;
+  }
+
+  bool end_object() override {
+    Members members = close();
+    OrderedJson::object_t object;
+    object.reserve(members.keys.size());
+    for (size_t index = 0; index < members.keys.size(); ++index) {
+      object[members.keys[index]] = std::move(members.values[index]);
+    }
+    return add(std::move(object));
+  }
+
+  bool parse_error(size_t /*position*/, const std::string& /*token*/,
+                   const Json::exception& /*error*/) override {
+    return false;
+  }
+
+ private:
+  struct Members {
+    std::vector<std::string> keys;
+    OrderedJson::array_t values;
+  };
+
+  bool add(OrderedJson value) {
+    open_.back().values.push_back(std::move(value));
+    return true;
+  }
+
+  bool open() {
+    open_.emplace_back();
+    return true;
+  }
+
+  Members close() {
+    Members members = std::move(open_.back());
+    open_.pop_back();
+    return members;
+  }
+
+  std::vector<Members> open_ = std::vector<Members>(1);  // the first holds the document
+};
+
 OrderedJson parse_variables(std::string_view text) {
   if (text.empty()) return OrderedJson::object();
   const Json unordered = Json::parse(text, nullptr, false);
   if (!unordered.is_object()) fail("the template variables are not a JSON object");
   check_size(unordered, 0);
-  return OrderedJson::parse(text);
+  OrderedBuilder builder;
+  OrderedJson::sax_parse(text, &builder);
+  return builder.take();
 }
 
 void check_messages(const Conversation& conversation) {
