@@ -15,8 +15,6 @@ namespace lockstep {
 namespace {
 
 // Every byte of an answer is shown to every stop string, on the engine's thread.
-constexpr size_t kMaxStopStrings = 256;
-constexpr size_t kMaxStopBytes = 4096;
 
 // No one source is complete: Qwen's config names <|endoftext|>, and its GGUF key <|im_end|>.
 std::vector<Token> find_stop_tokens(const Metadata& metadata, const Tokenizer& tokenizer,
@@ -85,13 +83,15 @@ uint64_t fresh_seed() {
 
 Sampling sampling_for(const ChatRequest& request, const Sampling& defaults) {
   const SamplingOverrides& given = request.sampling;
+  // The preset's penalty is for sampling: who asks for temperature 0 expects the likeliest token.
+  const float presence_penalty = given.temperature == 0.0F ? 0 : defaults.presence_penalty;
   return {
       .temperature = given.temperature.value_or(defaults.temperature),
       .top_k = given.top_k.value_or(defaults.top_k),
       .top_p = given.top_p.value_or(defaults.top_p),
       .min_p = given.min_p.value_or(defaults.min_p),
       .repetition_penalty = given.repetition_penalty.value_or(defaults.repetition_penalty),
-      .presence_penalty = given.presence_penalty.value_or(defaults.presence_penalty),
+      .presence_penalty = given.presence_penalty.value_or(presence_penalty),
       .frequency_penalty = given.frequency_penalty.value_or(defaults.frequency_penalty),
       .logit_bias = given.logit_bias,
       .seed = request.seed ? *request.seed : fresh_seed(),

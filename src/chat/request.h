@@ -12,6 +12,9 @@
 
 namespace lockstep {
 
+inline constexpr size_t kMaxStopStrings = 256;
+inline constexpr size_t kMaxStopBytes = 4096;  // of each
+
 struct Message {
   std::string role;  // "system", "user", "assistant", or whatever else the template knows
   std::string content;

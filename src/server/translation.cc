@@ -106,20 +106,18 @@ void read_sampling(const Field& root, const Service& service, ChatRequest& reque
 
 std::vector<std::string> read_stop_strings(const Field& field) {
   // ChatModel::prepare() has the same limits, but cannot name the field.
-  constexpr size_t kMaxStrings = 256;
-  constexpr size_t kMaxBytes = 4096;
   if (field && !field.is_string() && !field.is_array()) {
     field.refuse("must be a string or an array of strings");
   }
-  if (field.is_array() && field.size() > kMaxStrings) {
-    field.refuse(fmt::format("must hold at most {} strings", kMaxStrings));
+  if (field.is_array() && field.size() > kMaxStopStrings) {
+    field.refuse(fmt::format("must hold at most {} strings", kMaxStopStrings));
   }
   const std::vector<Field> entries = field.is_string() ? std::vector{field} : field.elements();
   std::vector<std::string> strings;
   strings.reserve(entries.size());
   for (const Field& entry : entries) {
-    if (entry.string().size() > kMaxBytes) {
-      entry.refuse(fmt::format("is longer than {} bytes", kMaxBytes));
+    if (entry.string().size() > kMaxStopBytes) {
+      entry.refuse(fmt::format("is longer than {} bytes", kMaxStopBytes));
     }
     strings.push_back(entry.string());
   }

@@ -231,6 +231,9 @@ TEST(ChatModel, SamplingIsTheRequestsThenTheFilesThenTheFamilys) {
   checkpoint.keys.set("general.architecture", "qwen35");
   EXPECT_THAT(sampling(ask("a")), FieldsAre(1, 20, 0.95F, 0));
   EXPECT_THAT(sampling(ask("a", false)), FieldsAre(0.7F, 20, 0.8F, 1.5F));
+  ChatRequest greedy = ask("a", false);
+  greedy.sampling.temperature = 0;
+  EXPECT_THAT(sampling(greedy), FieldsAre(0, 20, 0.8F, 0));
   checkpoint.keys.set("general.sampling.temp", 0.5);
   checkpoint.keys.set("general.sampling.top_k", int64_t{7});
   ChatRequest request = ask("a", false);
