@@ -10,6 +10,7 @@
 #include "engine/request.h"
 #include "engine/stats.h"
 #include "formats/checkpoint.h"
+#include "models/drafter.h"
 #include "models/model.h"
 #include "ops/backend.h"
 
@@ -44,6 +45,10 @@ class Engine {
   RequestLimits limits() const;
   const MemoryPlan& plan() const;
   const Model& model() const;
+  // What DraftOptions::kind came to: never kAuto.
+  DrafterKind drafter_kind() const;
+  // Null unless the drafter has weights.
+  const Drafter* drafter() const;
   const Backend& backend() const;
 
  private:

@@ -1,12 +1,36 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
+#include "formats/checkpoint.h"
 #include "ops/attention.h"
 
 namespace lockstep {
 
 inline constexpr int kMaxLanes = 256;
+
+enum class DrafterKind {
+  kOff,
+  kLookup,  // text from the context alone
+  kMtp,     // the target's own head
+  kModel,   // DraftOptions::model
+  kAuto,    // kMtp if the target has a head and memory allows, else kLookup
+};
+
+// None of these changes a token, except `forced`.
+struct DraftOptions {
+  DrafterKind kind = DrafterKind::kOff;
+  const Checkpoint* model = nullptr;  // read while the engine is made
+  // The rows of a chain, the anchor included, up to kMaxTreeRows. With zero the engine chooses each
+  // lane's chain and branches, round by round.
+  int width = 0;
+  int branches = 0;    // with a width: further rows, for the likeliest branches
+  bool lookup = true;  // text from the context may extend or stand beside another drafter's guess
+  // For benchmarks on random weights: in each round the target's first so many draws are replaced
+  // by the chain's drafts. The text is then not the model's.
+  std::optional<int> forced;
+};
 
 struct EngineOptions {
   int lanes = 1;
@@ -19,6 +43,7 @@ struct EngineOptions {
   size_t swap_memory = 0;    // the most host memory for pages that leave the pool; zero is none
   KvFormat kv = KvFormat::kQ8;
   int tokens = 0;  // the tokenizer's size: later logits are padding. Zero is all of them
+  DraftOptions draft;
 };
 
 }  // namespace lockstep

@@ -34,6 +34,9 @@ class Listener {
   virtual void on_prompt_progress(int /*tokens_read*/) {}
   // With score_prompt: each token of the prompt but the first, in order.
   virtual void on_prompt_token(const Draw& /*scored*/) {}
+  // A pass of the model after the prompt, after its tokens. Drafts past the reply's end do not
+  // count as accepted.
+  virtual void on_round(int /*drafted*/, int /*accepted*/) {}
   // Each token of the reply, a stop token too. False ends the request.
   virtual bool on_token(const Draw& draw) = 0;
   // Just before on_finish(Finish::kFailed).

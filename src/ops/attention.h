@@ -11,6 +11,9 @@
 // row's own too. R_p turns each pair (i, i + n), for i below n = frequencies.size(), by the FP32
 // product p x frequencies[i]. Queries and probabilities may be rounded to FP16's precision.
 // What a page holds beyond a sequence's end, NaN included, has no effect.
+//
+// A draft meets its ancestors' keys at their positions. Those on the trunk are stored in the lane's
+// pages, where they stay if they are accepted. The others are logged for the slot.
 #pragma once
 
 #include <vector>
@@ -47,6 +50,8 @@ struct AttentionShape {
     const size_t values = size_t{2} * kPageTokens * kv_heads * head_size;
     return format == KvFormat::kF16 ? 2 * values : values + 2 * values / kKvGroup;
   }
+  // The most that one layer logs for a slot.
+  constexpr size_t log_bytes(int drafts) const { return drafts > 1 ? page_bytes() : 0; }
 };
 
 struct AttentionSpec {
@@ -59,6 +64,8 @@ struct AttentionSpec {
 class Attention : public Op {
  public:
   virtual void run(const Step& step, const Rows& in, Operand& out) = 0;
+  // Only stores the keys and values, of a step without drafts. A position may be stored again.
+  virtual void store(const Step& step, const Rows& in) = 0;
 };
 
 }  // namespace lockstep

@@ -11,14 +11,21 @@
 
 #include "formats/tensor.h"
 #include "ops/attention.h"
+#include "ops/block_attention.h"
+#include "ops/block_convolution.h"
+#include "ops/clock.h"
+#include "ops/draft_steps.h"
+#include "ops/features.h"
 #include "ops/gated_delta.h"
 #include "ops/projection.h"
+#include "ops/routes.h"
 #include "ops/sampler.h"
+#include "ops/selector.h"
 
 namespace lockstep {
 
-// A sequence of ops. A back end may record it once and replay it, so for steps of a like size the
-// pass must call the same ops on the same activations, and do nothing else.
+// A sequence of ops. A back end may record it once and replay it, so for steps of a like size and
+// equal lookahead the pass must call the same ops on the same activations, and do nothing else.
 class Program {
  public:
   using Pass = std::function<void(const Step&)>;
@@ -29,7 +36,7 @@ class Program {
   virtual void run(const Step& step) = 0;
 };
 
-// It must outlive what it makes. Nothing that it makes keeps a reference to the arguments.
+// It must outlive what it makes. Unless noted, nothing that it makes refers to the arguments.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -52,22 +59,22 @@ class Backend {
   virtual std::unique_ptr<GatedDelta> make_gated_delta(const GatedDeltaSpec& spec) = 0;
   virtual std::unique_ptr<Sampler> make_sampler(const SamplerShape& shape) = 0;
 
+  // For drafters. The sampler and the selector must outlive what is made from them.
+  virtual std::unique_ptr<Tap> make_tap() = 0;
+  virtual std::unique_ptr<Gather> make_gather(const Norm& norm) = 0;
+  virtual std::unique_ptr<BlockAttention> make_block_attention(const BlockAttentionSpec& spec) = 0;
+  virtual std::unique_ptr<BlockConvolution> make_block_convolution(
+      const BlockConvolutionSpec& spec) = 0;
+  virtual std::unique_ptr<Selector> make_selector(const Sampler& sampler,
+                                                  const SelectorSpec& spec) = 0;
+  virtual std::unique_ptr<DraftSteps> make_draft_steps(const Sampler& sampler,
+                                                       const Selector& selector) = 0;
+
+  virtual std::unique_ptr<Clock> make_clock() = 0;
   virtual std::unique_ptr<Program> make_program(Program::Pass pass) = 0;
 
   // Kernels that the last step launched; zero where there is no such thing.
   virtual int launches() const = 0;
-};
-
-struct DeviceOptions {
-  int threads = 0;                      // zero is every core
-  std::vector<std::string> routes_off;  // a name that the device does not know is an error
-};
-
-// A tuned way to run some ops, which DeviceOptions::routes_off can refuse.
-struct RouteInfo {
-  std::string name;
-  std::string summary;
-  bool usable = false;  // on this device, with these options
 };
 
 class Device {

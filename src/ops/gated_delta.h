@@ -12,6 +12,9 @@
 //   out_h = Norm(S^T q) * silu(z_h)
 //
 // The lane's slot keeps S and the last three m. Other slots are left as they were.
+//
+// A draft starts from its parent's S and m, and leaves the slot's as they are. Its transition is
+// logged, and the next step replays those that were accepted, to the bit.
 #pragma once
 
 #include <vector>
@@ -37,6 +40,10 @@ struct GatedDeltaShape {
   // of its q, k and v, so that heads never write what another reads.
   constexpr size_t slot_bytes() const {
     return sizeof(float) * value_heads * kHeadSize * (kHeadSize + 3 * (kConvTaps - 1));
+  }
+  // The most that one layer logs for a slot.
+  constexpr size_t log_bytes(int drafts) const {
+    return sizeof(float) * drafts * value_heads * (5 * kHeadSize + 4);
   }
 };
 

@@ -1,11 +1,23 @@
 #pragma once
 
 #include <span>
+#include <string>
 #include <string_view>
-
-#include "ops/backend.h"
+#include <vector>
 
 namespace lockstep {
+
+struct DeviceOptions {
+  int threads = 0;                      // zero is every core
+  std::vector<std::string> routes_off;  // a name that the device does not know is an error
+};
+
+// A tuned way to run some ops, which DeviceOptions::routes_off can refuse.
+struct RouteInfo {
+  std::string name;
+  std::string summary;
+  bool usable = false;  // on this device, with these options
+};
 
 // Fails, listing the `known` names, if the options turn off a route that is not among them.
 void check_route_names(const DeviceOptions& options, std::span<const std::string_view> known);

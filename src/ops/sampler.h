@@ -11,6 +11,9 @@
 //
 // Wherever two values are equal, the lower id counts as the larger. Log-probabilities are the
 // log-softmax of the raw logits, padding included.
+//
+// For a draft's row, the reply also holds the drafts on its path. A draft is accepted if its parent
+// is the root or was accepted, and it is the first child whose token equals the parent's draw.
 #pragma once
 
 #include <array>
@@ -57,6 +60,14 @@ struct Draw {
   friend bool operator==(const Draw&, const Draw&) = default;
 };
 
+// What became of a lane that drew.
+struct Verdict {
+  RowSet accepted = 0;  // its drafts
+  int output = -1;      // whose draw is the lane's last; -1 in a lane that did not draw
+
+  friend bool operator==(const Verdict&, const Verdict&) = default;
+};
+
 struct SamplerShape {
   int logits = 0;  // the width of a row
   int tokens = 0;  // how many of them are tokens
@@ -64,7 +75,8 @@ struct SamplerShape {
 
 class Sampler : public Op {
  public:
-  // Gives a slot to a sequence, between steps. Tokens that run() draws join the reply.
+  // Gives a slot to a sequence, between steps. The accepted drafts and the last draw of each run()
+  // join the reply.
   virtual void start(int slot, const Sampling& sampling, std::span<const Token> prompt,
                      std::span<const Token> reply) = 0;
 
@@ -73,6 +85,8 @@ class Sampler : public Op {
 
   // Element i belongs to output i of the step that ran last.
   virtual std::span<const Draw> draws() const = 0;
+  // Element i belongs to lane i of that step, if it had outputs.
+  virtual std::span<const Verdict> verdicts() const = 0;
 };
 
 // Two rounds of multiply and shift that spread every bit over the word (SplitMix64's finaliser).

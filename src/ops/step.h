@@ -6,19 +6,34 @@
 #include <vector>
 
 #include "base/numbers.h"
+#include "ops/tree.h"
 
 namespace lockstep {
 
 inline constexpr int kPageTokens = 64;
 
-// Consecutive tokens of one sequence: a chunk of its prompt, or its last token.
+// Tokens of one sequence: a chunk of its prompt, or its last token and some drafts.
+//
+// A step commits every row but the drafts. A draft is computed as if its path were the sequence's
+// own, to the bit, and an op logs what it needs to commit the row later. The slot's next step names
+// the drafts that were accepted, and ops commit those before they do anything else.
 struct Lane {
   int slot = 0;       // where the sequence's recurrent and sampling state lie; unique in a step
   int position = 0;   // of the first row. At 0 the sequence starts, whatever the slot held
   int first_row = 0;  // lanes lie in the step's rows one after another, with no gap
   int rows = 0;       // at least one
-  // Position p is cached in page pages[p / kPageTokens]. They cover this step's rows too.
+  // Position p is cached in page pages[p / kPageTokens]. They cover this step's rows too, and in a
+  // lane that looks ahead, Step::lookahead positions more.
   std::span<const int32_t> pages;
+
+  bool replying = false;  // every row after the first is a draft, and every row has an output
+  Tree tree;              // of a reply's rows. Row i lies at position + tree.depth(i)
+  RowSet accepted = 0;    // a path of the slot's last step, which ends just before `position`
+
+  bool looks_ahead = false;  // a drafter is to guess what follows this step's last draw
+  Token next = 0;            // what follows a chunk that does not end in a draw
+
+  int position_of(int row) const { return position + (replying ? tree.depth(row) : row); }
 };
 
 // A row whose logits are wanted.
@@ -27,14 +42,18 @@ struct Output {
 
   int row = 0;
   int slot = 0;
-  int position = 0;     // of the token that the row predicts
-  Token token = kDraw;  // or a token to score. A step draws at most once for a slot
+  int position = 0;  // of the token that the row predicts
+  // Or a token to score. In a reply it stands for the row's draw. Of a prompt's rows only the
+  // lane's last may draw.
+  Token token = kDraw;
 };
 
 struct Step {
   std::vector<Token> tokens;  // one a row
   std::vector<Lane> lanes;
-  std::vector<Output> outputs;
+  std::vector<Output> outputs;  // in the order of their rows
+  int lookahead = 0;            // positions to guess; zero exactly if no lane looks ahead
+  std::vector<int> sources;     // one a row, in a step that DraftSteps made
 
   int rows() const { return static_cast<int>(tokens.size()); }
 };
@@ -46,6 +65,7 @@ struct Capacity {
   int slots = 0;
   int context = 0;  // positions in a sequence
   int pages = 0;    // in each attention layer's cache
+  int drafts = 0;   // in a lane; up to kMaxDrafts
 };
 
 }  // namespace lockstep

@@ -48,6 +48,26 @@ class WrappedBackend : public Backend {
   std::unique_ptr<Sampler> make_sampler(const SamplerShape& shape) override {
     return inner_->make_sampler(shape);
   }
+  std::unique_ptr<Tap> make_tap() override { return inner_->make_tap(); }
+  std::unique_ptr<Gather> make_gather(const Norm& norm) override {
+    return inner_->make_gather(norm);
+  }
+  std::unique_ptr<BlockAttention> make_block_attention(const BlockAttentionSpec& spec) override {
+    return inner_->make_block_attention(spec);
+  }
+  std::unique_ptr<BlockConvolution> make_block_convolution(
+      const BlockConvolutionSpec& spec) override {
+    return inner_->make_block_convolution(spec);
+  }
+  std::unique_ptr<Selector> make_selector(const Sampler& sampler,
+                                          const SelectorSpec& spec) override {
+    return inner_->make_selector(sampler, spec);
+  }
+  std::unique_ptr<DraftSteps> make_draft_steps(const Sampler& sampler,
+                                               const Selector& selector) override {
+    return inner_->make_draft_steps(sampler, selector);
+  }
+  std::unique_ptr<Clock> make_clock() override { return inner_->make_clock(); }
   std::unique_ptr<Program> make_program(Program::Pass pass) override {
     return inner_->make_program(std::move(pass));
   }

@@ -68,6 +68,26 @@ class HostBackend final : public Backend {
   std::unique_ptr<Sampler> make_sampler(const SamplerShape& shape) override {
     return cpu::make_sampler(context_, shape);
   }
+  std::unique_ptr<Tap> make_tap() override { return cpu::make_tap(context_); }
+  std::unique_ptr<Gather> make_gather(const Norm& norm) override {
+    return cpu::make_gather(context_, norm);
+  }
+  std::unique_ptr<BlockAttention> make_block_attention(const BlockAttentionSpec& spec) override {
+    return cpu::make_block_attention(context_, spec);
+  }
+  std::unique_ptr<BlockConvolution> make_block_convolution(
+      const BlockConvolutionSpec& spec) override {
+    return cpu::make_block_convolution(context_, spec);
+  }
+  std::unique_ptr<Selector> make_selector(const Sampler& sampler,
+                                          const SelectorSpec& spec) override {
+    return cpu::make_selector(context_, sampler, spec);
+  }
+  std::unique_ptr<DraftSteps> make_draft_steps(const Sampler& sampler,
+                                               const Selector& selector) override {
+    return cpu::make_draft_steps(context_, sampler, selector);
+  }
+  std::unique_ptr<Clock> make_clock() override { return cpu::make_clock(context_); }
   std::unique_ptr<Program> make_program(Program::Pass pass) override {
     return std::make_unique<HostProgram>(std::move(pass));
   }

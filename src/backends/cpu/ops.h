@@ -48,4 +48,16 @@ std::unique_ptr<Attention> make_attention(Context& context, const AttentionSpec&
 std::unique_ptr<GatedDelta> make_gated_delta(Context& context, const GatedDeltaSpec& spec);
 std::unique_ptr<Sampler> make_sampler(Context& context, const SamplerShape& shape);
 
+std::unique_ptr<Tap> make_tap(Context& context);
+std::unique_ptr<Gather> make_gather(Context& context, const Norm& norm);
+std::unique_ptr<BlockAttention> make_block_attention(Context& context,
+                                                     const BlockAttentionSpec& spec);
+std::unique_ptr<BlockConvolution> make_block_convolution(Context& context,
+                                                         const BlockConvolutionSpec& spec);
+std::unique_ptr<Selector> make_selector(Context& context, const Sampler& sampler,
+                                        const SelectorSpec& spec);
+std::unique_ptr<DraftSteps> make_draft_steps(Context& context, const Sampler& sampler,
+                                             const Selector& selector);
+std::unique_ptr<Clock> make_clock(Context& context);
+
 }  // namespace lockstep::cpu

@@ -27,7 +27,13 @@ class Context {
   const Capacity& capacity() const { return capacity_; }
 
   // Starts copying a step to the device. The step before must have ended.
-  void begin(const Step& step);
+  void upload(const Step& step);
+  const DeviceStep& given_step() const { return given_step_; }
+  const StepBounds& given_bounds() const { return given_bounds_; }
+
+  // The step that ops run for: at first the one that was uploaded, and then any derived from it.
+  void begin_pass();
+  void enter(const DeviceStep& step, const StepBounds& bounds);
   const DeviceStep& step() const { return step_; }
   const StepBounds& bounds() const { return bounds_; }
 
@@ -61,8 +67,11 @@ class Context {
   bool overlap_;
   PinnedArray<std::byte> staged_step_;
   DeviceArray<std::byte> stored_step_;
-  DeviceStep step_;
+  DeviceStep given_step_;
+  StepBounds given_bounds_;
+  DeviceStep step_{};
   StepBounds bounds_;
+  bool first_of_step_ = true;
   int launches_ = 0;
   std::unordered_set<const void*> prepared_;  // kernels whose attributes are set
   std::map<std::type_index, std::shared_ptr<void>> shared_;

@@ -1,6 +1,6 @@
-// A step as kernels see it. It is copied to the device before the step's first kernel starts, and
-// lies at the same addresses every time, so a graph replays over it and any kernel may read it
-// without waiting for the one before.
+// A step as kernels see it. Its tables are complete before its first kernel starts, and lie at the
+// same addresses every time, so a graph replays over them and any kernel may read them without
+// waiting for the one before. So is everything that earlier steps wrote, derived ones included.
 #pragma once
 
 #include <compare>
@@ -12,7 +12,13 @@ namespace lockstep::cuda {
 
 struct DeviceLane {
   int slot, position, first_row, rows;
-  int first_page;  // in DeviceStep::pages
+  int first_page;    // in DeviceStep::pages
+  int first_output;  // in DeviceStep::outputs
+  int outputs;
+  RowSet accepted;
+  Tree tree;
+  Token next;
+  bool replying, looks_ahead;
 };
 
 struct DeviceRow {
@@ -31,16 +37,28 @@ struct DeviceStep {
   const DeviceLane* lanes;
   const Output* outputs;
   const int32_t* pages;
+  const int* sources;  // of a derived step
 };
 
 // Upper bounds on a step's counts. Steps with equal bounds share a graph, so grids and kernel
 // arguments may depend on these and on nothing else of the step; blocks past the true counts do
 // no work. The tables' entries past the true counts hold anything.
 struct StepBounds {
-  int rows = 0;              // a power of two from 1 to 128, or a multiple of 128
+  int rows = 0;              // 1, 2, 4, a multiple of 8 up to 128, or a multiple of 128
   int lanes = 0;             // a power of two
   int outputs = 0;           // zero, or as the rows
   bool single_rows = false;  // every lane has one row
+  bool drafts = false;       // some lane has drafts, or names accepted ones
+  bool branches = false;     // and some of those lie off the trunk
+  bool chunks = false;       // some lane brings several rows of a prompt
+  int lookahead = 0;         // exactly; in a derived step too
+  int lanes_ahead = 0;       // exactly
+
+  static constexpr int of_rows(int rows) {
+    if (rows <= 4) return rows == 3 ? 4 : rows;
+    return round_up(rows, rows <= 128 ? 8 : 128);
+  }
+  static constexpr int of_lanes(int lanes) { return std::bit_ceil<unsigned>(lanes); }
 
   friend auto operator<=>(const StepBounds&, const StepBounds&) = default;
 };

@@ -1,5 +1,6 @@
 #include "backends/cuda/program.h"
 
+#include <algorithm>
 #include <map>
 
 namespace lockstep::cuda {
@@ -18,41 +19,57 @@ Graph end_capture() {
   return Graph(graph);
 }
 
-// Decode steps are replayed from a graph for each StepBounds. Steps with prompt chunks come in too
-// many sizes to keep, and last long enough for the host to stay ahead of them.
+// Rounds are replayed from a graph for each StepBounds. The first of a size is launched directly,
+// and recorded while the device works on it. Steps with prompt chunks come in too many sizes to
+// keep, and last long enough for the host to stay ahead of them.
 class GraphProgram final : public Program {
  public:
   GraphProgram(Context& context, Pass pass) : context_(context), pass_(std::move(pass)) {}
 
   void run(const Step& step) override {
-    context_.begin(step);
-    if (context_.bounds().single_rows && context_.routes().admits(Route::kGraphs)) {
-      replay(step);
+    context_.upload(step);
+    const StepBounds& bounds = context_.given_bounds();
+    if (const auto found = recordings_.find(bounds); found != recordings_.end()) {
+      replay(found->second);
     } else {
-      pass_(step);
+      launch(step);
+      if (!bounds.chunks && context_.routes().admits(Route::kGraphs)) keep(bounds, record(step));
     }
     synchronize();
   }
 
  private:
+  static constexpr size_t kMostRecordings = 96;
+
   struct Recording {
     Executable executable;
     int launches;
+    uint64_t last_use;
   };
 
-  void replay(const Step& step) {
-    auto found = recordings_.find(context_.bounds());
-    if (found == recordings_.end()) {
-      found = recordings_.emplace(context_.bounds(), record(step)).first;
+  void launch(const Step& step) {
+    context_.begin_pass();
+    pass_(step);
+  }
+
+  void replay(Recording& recording) {
+    check(cudaGraphLaunch(recording.executable.get(), stream()), "launch a graph");
+    context_.set_launches(recording.launches);
+    recording.last_use = ++uses_;
+  }
+
+  void keep(const StepBounds& bounds, Recording recording) {
+    if (recordings_.size() == kMostRecordings) {
+      recordings_.erase(std::ranges::min_element(
+          recordings_, {}, [](const auto& each) { return each.second.last_use; }));
     }
-    check(cudaGraphLaunch(found->second.executable.get(), stream()), "launch a graph");
-    context_.set_launches(found->second.launches);
+    recordings_.emplace(bounds, std::move(recording));
   }
 
   Recording record(const Step& step) {
     check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal), "record a graph");
     try {
-      pass_(step);
+      launch(step);
     } catch (...) {
       end_capture();
       throw;
@@ -60,12 +77,13 @@ class GraphProgram final : public Program {
     const Graph graph = end_capture();
     cudaGraphExec_t executable = nullptr;
     check(cudaGraphInstantiate(&executable, graph.get(), 0), "build a graph");
-    return {Executable(executable), context_.launches()};
+    return {Executable(executable), context_.launches(), ++uses_};
   }
 
   Context& context_;
   Pass pass_;
   std::map<StepBounds, Recording> recordings_;
+  uint64_t uses_ = 0;
 };
 
 }  // namespace

@@ -36,6 +36,10 @@ bool has_tiled_heads(const Problem& problem) {
          shape.query_heads / shape.kv_heads <= 8;
 }
 
+bool has_drafter_heads(const Problem& problem) {
+  return std::get<BlockAttentionShape>(problem).head_size == 128;
+}
+
 constexpr std::array kTable{
     Entry{Route::kTensorGemm, "tensor-gemm",
           "projections on tensor cores, from repacked weights (sm_90a)", hopper, any_shape},
@@ -45,6 +49,8 @@ constexpr std::array kTable{
           from<800>, any_shape},
     Entry{Route::kSplitAttention, "split-attention",
           "attention split over the keys, on tensor cores (sm_80)", from<800>, has_tiled_heads},
+    Entry{Route::kBlockAttention, "block-attention",
+          "a block drafter's attention, on tensor cores (sm_80)", from<800>, has_drafter_heads},
     Entry{Route::kOverlap, "overlap", "a kernel starts before the last one ends (sm_90)", from<900>,
           any_shape},
     Entry{Route::kGraphs, "graphs", "a step is replayed as one CUDA graph", any_card, any_shape},

@@ -5,7 +5,11 @@
 #include <variant>
 #include <vector>
 
-#include "ops/backend.h"
+#include "formats/tensor.h"
+#include "ops/attention.h"
+#include "ops/block_attention.h"
+#include "ops/gated_delta.h"
+#include "ops/routes.h"
 
 namespace lockstep::cuda {
 
@@ -14,6 +18,7 @@ enum class Route {
   kFixedKGemm,
   kFusedGdn,
   kSplitAttention,
+  kBlockAttention,
   kOverlap,
   kGraphs,
 };
@@ -30,7 +35,8 @@ struct Card {
 };
 
 // What a guard may look at, beside the card. Never the batch.
-using Problem = std::variant<std::monostate, TensorInfo, AttentionShape, GatedDeltaShape>;
+using Problem =
+    std::variant<std::monostate, TensorInfo, AttentionShape, BlockAttentionShape, GatedDeltaShape>;
 
 class Routes {
  public:
