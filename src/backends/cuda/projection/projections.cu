@@ -140,7 +140,9 @@ class UnfusedResidual final : public ResidualProjection {
 }  // namespace
 
 bool packs(const Routes& routes, std::span<const Tensor> parts) {
-  return parts.size() <= PackedView::kMaxSegments &&
+  int segments = 1;
+  for (size_t i = 1; i < parts.size(); ++i) segments += parts[i].type != parts[i - 1].type;
+  return segments <= PackedView::kMaxSegments &&
          routes.admits(Route::kTensorGemm, TensorInfo(parts[0]));
 }
 
