@@ -59,7 +59,7 @@ struct Schedule {
 class Traffic {
  public:
   Traffic(const Checkpoint& checkpoint, const Device& device, KvFormat kv)
-      : footprint_(Model::footprint(checkpoint, device, kv)) {
+      : footprint_(Model::footprint(checkpoint, device, kv, 0)) {
     const ModelConfig config = read_config(checkpoint);
     const std::string draft_layer = fmt::format("blk.{}.", config.layers.size());
     for (const auto& [name, tensor] : checkpoint.tensors()) {

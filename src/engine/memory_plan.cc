@@ -157,7 +157,7 @@ MemoryPlan plan_memory(const Device& device, const Checkpoint& checkpoint,
                        const EngineOptions& options) {
   const ModelConfig config = read_config(checkpoint);
   check_options(options, config);
-  const Planner planner(device, Model::footprint(checkpoint, device, options.kv), options);
+  const Planner planner(device, Model::footprint(checkpoint, device, options.kv, 0), options);
 
   const bool chosen = options.context > 0;
   const int least = chosen ? options.context : std::min(config.context, kLeastDefaultContext);

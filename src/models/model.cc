@@ -24,14 +24,18 @@ void Model::forward(const Step& step) {
   head_->run(step, *normed_, *logits_);
 }
 
-Footprint Model::footprint(const Checkpoint& checkpoint, const Device& device, KvFormat kv) {
+Footprint Model::footprint(const Checkpoint& checkpoint, const Device& device, KvFormat kv,
+                           int drafts) {
   const ModelConfig config = read_config(checkpoint);
   const AttentionShape attention = config.attention_with(kv);
   const GatedDeltaShape& gated_delta = config.gated_delta;
   const int row_values = 2 * config.width + attention.input_width() + attention.output_width() +
                          gated_delta.input_width() + gated_delta.output_width() +
                          config.feed_forward_width;
-  Footprint footprint{.per_slot = config.count(Mixer::kGatedDelta) * gated_delta.slot_bytes(),
+  const size_t per_slot = config.count(Mixer::kGatedDelta) *
+                              (gated_delta.slot_bytes() + gated_delta.log_bytes(drafts)) +
+                          config.count(Mixer::kAttention) * attention.log_bytes(drafts);
+  Footprint footprint{.per_slot = per_slot,
                       .per_page = config.count(Mixer::kAttention) * attention.page_bytes(),
                       .per_row = kBytesPerActivation * row_values,
                       .per_output = kBytesPerActivation * config.vocabulary};

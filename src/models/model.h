@@ -20,7 +20,7 @@ inline constexpr size_t kBytesPerActivation = 8;
 // What a model needs of a device's memory, in bytes, known before it is loaded.
 struct Footprint {
   size_t weights = 0;
-  size_t per_slot = 0;    // recurrent state, of all layers
+  size_t per_slot = 0;    // recurrent state and the logs of drafts, of all layers
   size_t per_page = 0;    // keys and values, of all layers
   size_t per_row = 0;     // activations
   size_t per_output = 0;  // logits
@@ -35,7 +35,9 @@ struct OpRoute {
 
 class Model final : public KvCache {
  public:
-  static Footprint footprint(const Checkpoint& checkpoint, const Device& device, KvFormat kv);
+  // `drafts` is Capacity::drafts.
+  static Footprint footprint(const Checkpoint& checkpoint, const Device& device, KvFormat kv,
+                             int drafts);
 
   // Loads the weights, one op's at a time. The back end was opened for `capacity`, and must
   // outlive this.

@@ -150,7 +150,7 @@ Traffic run_traffic(Engine& engine, std::vector<Case> cases, Random& random) {
 class TrafficTest : public DeviceTest {
  protected:
   EngineOptions crowded(int lanes, int pages, int swap_pages) {
-    const size_t page_bytes = Model::footprint(model_, device(), KvFormat::kQ8).per_page;
+    const size_t page_bytes = Model::footprint(model_, device(), KvFormat::kQ8, 0).per_page;
     return {.lanes = lanes,
             .context = kContext,
             .kv_memory = pages * page_bytes,
