@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "backends/cuda/context.h"
+#include "ops/backend.h"
 
 namespace lockstep::cuda {
 
