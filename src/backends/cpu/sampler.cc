@@ -1,45 +1,17 @@
 // A task draws for one output. Truncation selects among candidates and never sorts the vocabulary.
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
-#include <limits>
 #include <numbers>
 #include <vector>
 
 #include "backends/cpu/ops.h"
+#include "backends/cpu/sampling.h"
+#include "ops/acceptance.h"
 
 namespace lockstep::cpu {
 namespace {
-
-constexpr float kNever = -std::numeric_limits<float>::infinity();
-
-using Candidates = std::span<TokenValue>;
-
-constexpr auto kLikelier = [](const TokenValue& a, const TokenValue& b) {
-  return a.value != b.value ? a.value > b.value : a.token < b.token;
-};
-
-// Moves the `count` likeliest to the front, with the least of them last.
-void select(Candidates candidates, size_t count) {
-  std::ranges::nth_element(candidates, candidates.begin() + count - 1, kLikelier);
-}
-
-// The `count` largest, in any order. Most values fall short of those already found.
-Candidates largest(std::span<const float> z, size_t count, TokenValue* room) {
-  size_t size = 0;
-  float bar = kNever;
-  for (size_t token = 0; token < z.size(); ++token) {
-    if (z[token] <= bar && size >= count) continue;
-    room[size++] = {static_cast<Token>(token), z[token]};
-    if (size == 2 * count) {
-      select({room, size}, count);
-      size = count;
-      bar = room[count - 1].value;
-    }
-  }
-  select({room, size}, count);
-  return {room, count};
-}
 
 Candidates at_least(std::span<const float> z, float bar, TokenValue* room) {
   size_t size = 0;
@@ -72,8 +44,6 @@ Candidates nucleus(Candidates candidates, float top, double wanted) {
   return candidates.first(end);
 }
 
-float gumbel(float u) { return -std::log(-std::log1p(-u)); }
-
 // gumbel(u) < -ln(u), and u's exponent bounds that without a logarithm.
 float gumbel_bound(float u) {
   const int exponent = static_cast<int>(std::bit_cast<uint32_t>(u) >> 23) - 127;
@@ -90,52 +60,28 @@ Token noisy_argmax(Candidates candidates, TokenValue top, float bar, uint64_t ke
   return best.token;
 }
 
-// A sequence's settings, and the tokens that it holds.
-class Slot {
+// The drafts on the path of a row.
+class Drafts {
  public:
-  explicit Slot(int tokens) : counts_(make_buffer<uint32_t>(tokens)) { seen_.reserve(tokens); }
-
-  const Sampling& sampling() const { return sampling_; }
-
-  void start(const Sampling& sampling, std::span<const Token> prompt,
-             std::span<const Token> reply) {
-    sampling_ = sampling;
-    for (const Token token : seen_) counts_[token] = 0;
-    seen_.clear();
-    for (const Token token : prompt) see(token);
-    for (const Token token : reply) add_to_reply(token);
-  }
-
-  void add_to_reply(Token token) {
-    see(token);
-    ++counts_[token];
-  }
-
-  void penalize_and_bias(std::span<float> z) const {
-    for (const Token token : seen_) {
-      float& value = z[token];
-      value =
-          value > 0 ? value / sampling_.repetition_penalty : value * sampling_.repetition_penalty;
-      if (const uint32_t uses = counts_[token] - 1; uses > 0) {
-        value -= sampling_.presence_penalty + uses * sampling_.frequency_penalty;
-      }
+  Drafts(const Step& step, const Lane& lane, RowSet path) {
+    for (; path != 0; path &= path - 1) {
+      tokens_[size_++] = step.tokens[lane.first_row + std::countr_zero(path)];
     }
-    for (const auto [token, bias] : sampling_.logit_bias) z[token] += bias;
   }
+
+  std::span<const Token> tokens() const { return {tokens_.data(), size_}; }
 
  private:
-  void see(Token token) {
-    if (counts_[token] > 0) return;
-    counts_[token] = 1;
-    seen_.push_back(token);
-  }
-
-  Sampling sampling_;
-  std::shared_ptr<uint32_t[]> counts_;  // zero if unseen, else one more than its uses in the reply
-  std::vector<Token> seen_;
+  std::array<Token, kMaxDrafts> tokens_{};
+  size_t size_ = 0;
 };
 
-class HostSampler final : public HostOp<Sampler> {
+Drafts drafts_before(const Step& step, int row) {
+  const Lane& lane = *(std::ranges::upper_bound(step.lanes, row, {}, &Lane::first_row) - 1);
+  return {step, lane, lane.replying ? lane.tree.path(row - lane.first_row) : 0};
+}
+
+class HostSampler final : public HostOp<SlotSampler> {
  public:
   HostSampler(Context& context, const SamplerShape& shape)
       : HostOp(context),
@@ -145,7 +91,11 @@ class HostSampler final : public HostOp<Sampler> {
         candidates_(make_buffer<TokenValue>(width_ * context.pool.size())) {
     for (int i = 0; i < context.capacity.slots; ++i) slots_.emplace_back(shape.logits);
     draws_.reserve(context.capacity.outputs);
+    verdicts_.reserve(context.capacity.slots);
   }
+
+  const SamplerShape& shape() const override { return shape_; }
+  const SamplingSlot& slot(int index) const override { return slots_[index]; }
 
   void start(int slot, const Sampling& sampling, std::span<const Token> prompt,
              std::span<const Token> reply) override {
@@ -155,16 +105,44 @@ class HostSampler final : public HostOp<Sampler> {
   void run(const Step& step, const Rows& logits) override {
     draws_.resize(step.outputs.size());
     pool().for_each(std::ssize(draws_), [&](int i, int thread) {
-      draws_[i] = draw(step.outputs[i], host(logits).row(i), {&z_[thread * width_], width_},
-                       &candidates_[thread * width_]);
+      const Output& output = step.outputs[i];
+      draws_[i] = draw(output, drafts_before(step, output.row), host(logits).row(i),
+                       {&z_[thread * width_], width_}, &candidates_[thread * width_]);
     });
+
+    verdicts_.clear();
+    int end = 0;
+    for (const Lane& lane : step.lanes) {
+      const int first = end;
+      while (end < std::ssize(draws_) && step.outputs[end].row < lane.first_row + lane.rows) ++end;
+      const bool drew =
+          end > first && (lane.replying || step.outputs[end - 1].token == Output::kDraw);
+      verdicts_.push_back(drew ? conclude(step, lane, lane.replying ? first : end - 1) : Verdict{});
+    }
   }
 
   std::span<const Draw> draws() const override { return draws_; }
+  std::span<const Verdict> verdicts() const override { return verdicts_; }
 
  private:
-  Draw draw(const Output& output, const float* logits, std::span<float> z, TokenValue* room) {
-    Slot& slot = slots_[output.slot];
+  // Accepts a lane's drafts, and extends its reply. `first` is the output of its first draw.
+  Verdict conclude(const Step& step, const Lane& lane, int first) {
+    const int rows = lane.replying ? lane.rows : 1;
+    std::array<Token, kMaxTreeRows> drawn{};
+    for (int row = 0; row < rows; ++row) drawn[row] = draws_[first + row].token;
+    const RowSet accepted =
+        accept_drafts(lane.tree, rows, &step.tokens[lane.first_row], drawn.data());
+
+    SamplingSlot& slot = slots_[lane.slot];
+    const Drafts drafts(step, lane, accepted);
+    for (const Token token : drafts.tokens()) slot.add_to_reply(token);
+    slot.add_to_reply(drawn[last_row(accepted)]);
+    return {accepted, first + last_row(accepted)};
+  }
+
+  Draw draw(const Output& output, const Drafts& drafts, const float* logits, std::span<float> z,
+            TokenValue* room) const {
+    const SamplingSlot& slot = slots_[output.slot];
     kernels().copy_logits(logits, shape_.logits, z);
     const float top = z[kernels().argmax(z)];
     const auto log_total = static_cast<float>(std::log(kernels().sum_exp(z, top)));
@@ -182,10 +160,9 @@ class HostSampler final : public HostOp<Sampler> {
         draw.top[i] = {likeliest[i].token, logprob(likeliest[i].token)};
     }
     if (output.token == Output::kDraw) {
-      slot.penalize_and_bias(z);
+      slot.adjust(z, drafts.tokens());
       std::ranges::fill(z.subspan(shape_.tokens), kNever);
       draw.token = choose(slot.sampling(), output.position, z, room);
-      slot.add_to_reply(draw.token);
     }
     draw.logprob = logprob(draw.token);
     return draw;
@@ -225,8 +202,9 @@ class HostSampler final : public HostOp<Sampler> {
   size_t width_;
   std::shared_ptr<float[]> z_;  // a row for each thread
   std::shared_ptr<TokenValue[]> candidates_;
-  std::vector<Slot> slots_;
+  std::vector<SamplingSlot> slots_;
   std::vector<Draw> draws_;
+  std::vector<Verdict> verdicts_;
 };
 
 }  // namespace

@@ -36,7 +36,8 @@ class DeviceSampler final : public Sampler {
         uses_(settings_.size() * shape.tokens),
         biases_(settings_.size() * shape.tokens),
         tiles_(size_t(context.capacity().outputs) * tile_count_),
-        draws_(context.capacity().outputs) {}
+        draws_(context.capacity().outputs),
+        verdicts_(context.capacity().slots) {}
 
   std::string_view route() const override { return kPortableRoute; }
 
@@ -79,6 +80,7 @@ class DeviceSampler final : public Sampler {
   }
 
   std::span<const Draw> draws() const override { return draws_.span(); }
+  std::span<const Verdict> verdicts() const override { return verdicts_.span(); }
 
  private:
   uint32_t* upload_uses(int slot, std::span<const Token> prompt, std::span<const Token> reply) {
@@ -109,6 +111,7 @@ class DeviceSampler final : public Sampler {
   DeviceArray<float> biases_;   // [slot][token]
   DeviceArray<Tile> tiles_;
   PinnedArray<Draw> draws_;
+  PinnedArray<Verdict> verdicts_;
 };
 
 }  // namespace
