@@ -4,14 +4,16 @@ namespace lockstep::cpu {
 namespace {
 
 static_assert(sizeof(DeltaState) == GatedDeltaShape{1, 1}.slot_bytes());
+static_assert(sizeof(DeltaTransition) <= GatedDeltaShape{1, 1}.log_bytes(1));
 
 class HostGatedDelta final : public HostOp<GatedDelta> {
  public:
   HostGatedDelta(Context& context, const GatedDeltaSpec& spec)
-      : HostOp(context),
-        spec_(spec),
-        states_(context.arena.allocate<DeltaState>(static_cast<size_t>(context.capacity.slots) *
-                                                   spec.shape.value_heads)) {
+      : HostOp(context), spec_(spec), drafts_(context.capacity.drafts) {
+    const size_t heads = static_cast<size_t>(context.capacity.slots) * spec.shape.value_heads;
+    states_ = context.arena.allocate<DeltaState>(heads);
+    if (drafts_ > 0) logs_ = context.arena.allocate<DeltaTransition>(heads * drafts_);
+
     constexpr int kTaps = GatedDeltaShape::kConvTaps;
     const int channels = spec.shape.conv_channels();
     for (int i = 0; i < channels * kTaps; ++i) {
@@ -25,14 +27,17 @@ class HostGatedDelta final : public HostOp<GatedDelta> {
     pool().for_each(heads * lanes, [&](int index, int) {
       const Lane& lane = step.lanes[index % lanes];
       const int head = index / lanes;
-      kernels().gated_delta(spec_, lane, head, states_[lane.slot * heads + head], host(in),
-                            host(out));
+      const int place = lane.slot * heads + head;
+      kernels().gated_delta(spec_, lane, head, states_[place], logs_.get() + place * drafts_,
+                            host(in), host(out));
     });
   }
 
  private:
   GatedDeltaSpec spec_;
-  std::shared_ptr<DeltaState[]> states_;
+  int drafts_;
+  std::shared_ptr<DeltaState[]> states_;     // [slot][value head]
+  std::shared_ptr<DeltaTransition[]> logs_;  // [slot][value head][draft]
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 // a step into tasks. No kernel's result for a row depends on the rows that come with it.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <span>
 #include <string_view>
@@ -28,6 +29,17 @@ struct alignas(64) StripSums {
 struct AttentionLayer {
   AttentionSpec spec;
   std::shared_ptr<std::byte[]> pages;
+  std::shared_ptr<std::byte[]> logs;  // a page for each slot, whose token i is its lane's row i
+};
+
+// A layer of a block drafter. Position p of a slot lies at p % tokens() in the slot's ring.
+struct RingLayer {
+  AttentionSpec spec;
+  int window = 0;
+  bool causal = false;
+  std::shared_ptr<std::byte[]> rings;
+
+  int tokens() const { return round_up(window, kPageTokens) + kPageTokens; }
 };
 
 // Queries that read one KV head of one lane. They are numbered row by row, then head by head.
@@ -44,8 +56,19 @@ struct QueryBlock {
 struct DeltaState {
   static constexpr int kSize = GatedDeltaShape::kHeadSize;
 
+  using Inputs = std::array<std::array<float, kSize>, 3>;  // of the convolution, for q, k and v
+  using History = std::array<Inputs, GatedDeltaShape::kConvTaps - 1>;  // oldest first
+
   float matrix[kSize * kSize];
-  float history[3][GatedDeltaShape::kConvTaps - 1][kSize];  // of q, k and v, oldest first
+  History history;
+};
+
+// What a row does to a DeltaState: the matrix becomes decay S + k change^T.
+struct DeltaTransition {
+  float k[DeltaState::kSize];
+  float change[DeltaState::kSize];
+  DeltaState::Inputs inputs;
+  float decay;
 };
 
 struct Kernels {
@@ -61,15 +84,22 @@ struct Kernels {
   void (*normalize)(const HostRows& in, int row, const Norm& norm, HostOperand& out);
   void (*quantize)(HostOperand& x, int row, int first_group, int groups);
 
-  // Caches a row's keys and values, and leaves its queries in `out` for attend() to replace.
+  // Moves the accepted drafts that lay off the trunk from the slot's log to the pages.
+  void (*cache_accepted)(const AttentionLayer& layer, const Lane& lane);
+  // Caches or logs a row's keys and values. In any `out` it leaves queries for attend() to replace.
   void (*cache_row)(const AttentionLayer& layer, const Lane& lane, int row, const HostRows& in,
-                    HostOperand& out);
+                    HostOperand* out);
   void (*attend)(const AttentionLayer& layer, const QueryBlock& block, const HostRows& in,
                  HostOperand& out);
 
-  // Here `spec.conv` is [kConvTaps][conv_channels].
+  // `keys` is a row's  k || v.
+  void (*store_context)(const RingLayer& layer, int slot, int position, const float* keys);
+  void (*attend_block)(const RingLayer& layer, const QueryBlock& block, const HostRows& in,
+                       HostOperand& out);
+
+  // Here `spec.conv` is [kConvTaps][conv_channels]. The log has a place for each draft.
   void (*gated_delta)(const GatedDeltaSpec& spec, const Lane& lane, int head, DeltaState& state,
-                      const HostRows& in, HostOperand& out);
+                      DeltaTransition* log, const HostRows& in, HostOperand& out);
 
   // Fills `z`, which is whole groups, with the logits; NaN and the remainder become -infinity.
   void (*copy_logits)(const float* logits, int count, std::span<float> z);

@@ -9,6 +9,7 @@
 #endif
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "backends/cpu/kernels/vectors-inl.h"
@@ -23,49 +24,57 @@ constexpr int kPanel = kPanelVectors * kLanes;
 // What the recurrence needs of a row.
 struct alignas(64) DeltaRow {
   float q[kDeltaSize];
-  float k[kDeltaSize];
   float v[kDeltaSize];  // becomes the output
-  float decay;
+  DeltaTransition transition;
   float beta;
   float k_dot_q;
 };
 
-// Convolves a head's channels, and moves their history on by a row.
+inline void remember(DeltaState::History& history, const DeltaState::Inputs& inputs) {
+  std::shift_left(history.begin(), history.end(), 1);
+  history.back() = inputs;
+}
+
+// Convolves a head's channels of q, k or v, which are `part` of the history.
 inline void convolve(const GatedDeltaSpec& spec, const float* in, int channel,
-                     float (&history)[GatedDeltaShape::kConvTaps - 1][kDeltaSize], float* out) {
+                     const DeltaState::History& history, int part, float* out) {
   constexpr int kPast = GatedDeltaShape::kConvTaps - 1;
   const float* taps = &spec.conv[channel];
   const int pitch = spec.shape.conv_channels();
   for (int i = 0; i < kDeltaSize; i += kLanes) {
-    Floats newer = load(in + channel + i);
-    Floats sum = hn::Mul(load(taps + kPast * pitch + i), newer);
+    Floats sum = hn::Mul(load(taps + kPast * pitch + i), load(in + channel + i));
     LOCKSTEP_UNROLL
     for (int tap = kPast - 1; tap >= 0; --tap) {
-      const Floats older = load(history[tap] + i);
-      sum = hn::MulAdd(load(taps + tap * pitch + i), older, sum);
-      store(newer, history[tap] + i);
-      newer = older;
+      sum = hn::MulAdd(load(taps + tap * pitch + i), load(&history[tap][part][i]), sum);
     }
     store(gated(sum, sum), out + i);
   }
 }
 
-inline void prepare_row(const GatedDeltaSpec& spec, int head, const float* in, DeltaState& state,
-                        DeltaRow& row) {
+// Moves the history on by a row. This and finish_row() exist once, so that the compiler cannot
+// round a draft in another way than a committed row.
+HWY_NOINLINE inline void prepare_row(const GatedDeltaSpec& spec, int head, const float* in,
+                                     DeltaState::History& history, DeltaRow& row) {
   const GatedDeltaShape& shape = spec.shape;
   const int key_head = head % shape.key_heads;
-  convolve(spec, in, key_head * kDeltaSize, state.history[0], row.q);
-  convolve(spec, in, (shape.key_heads + key_head) * kDeltaSize, state.history[1], row.k);
-  convolve(spec, in, (2 * shape.key_heads + head) * kDeltaSize, state.history[2], row.v);
+  float* k = row.transition.k;
+  const int heads[] = {key_head, shape.key_heads + key_head, 2 * shape.key_heads + head};
+  float* parts[] = {row.q, k, row.v};
+  for (int part = 0; part < 3; ++part) {
+    const int channel = heads[part] * kDeltaSize;
+    convolve(spec, in, channel, history, part, parts[part]);
+    std::copy_n(in + channel, kDeltaSize, row.transition.inputs[part].begin());
+  }
+  remember(history, row.transition.inputs);
   constexpr float kEpsilon = 1e-6F;
   scale(row.q, kDeltaSize, 1 / std::sqrt((dot(row.q, row.q, kDeltaSize) + kEpsilon) * kDeltaSize));
-  scale(row.k, kDeltaSize, 1 / std::sqrt(dot(row.k, row.k, kDeltaSize) + kEpsilon));
-  row.k_dot_q = dot(row.k, row.q, kDeltaSize);
+  scale(k, kDeltaSize, 1 / std::sqrt(dot(k, k, kDeltaSize) + kEpsilon));
+  row.k_dot_q = dot(k, row.q, kDeltaSize);
 
   const float* gates = in + shape.conv_channels() + shape.output_width();
   const float a = gates[head] + spec.decay_bias[head];
   const float softplus = std::max(a, 0.0F) + std::log1p(std::exp(-std::abs(a)));
-  row.decay = std::exp(spec.decay[head] * softplus);
+  row.transition.decay = std::exp(spec.decay[head] * softplus);
   row.beta = 1 / (1 + std::exp(-gates[shape.value_heads + head]));
 }
 
@@ -77,8 +86,23 @@ inline void prefetch_row(const GatedDeltaShape& shape, int head, const float* in
   }
 }
 
-// The new state is decay S + k delta^T, so its product with q follows from the old state's, and one
-// pass reads the state for both k and q.
+HWY_INLINE void update_panel(float* panel, int column, const DeltaTransition& transition) {
+  const Floats decay = splat(transition.decay);
+  Floats change[kPanelVectors];
+  LOCKSTEP_UNROLL
+  for (int i = 0; i < kPanelVectors; ++i) change[i] = load(transition.change + column + i * kLanes);
+  for (int key = 0; key < kDeltaSize; ++key) {
+    const Floats k = splat(transition.k[key]);
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kPanelVectors; ++i) {
+      float* cell = panel + key * kPanel + i * kLanes;
+      store(hn::MulAdd(k, change[i], hn::Mul(decay, load(cell))), cell);
+    }
+  }
+}
+
+// The new state is decay S + k change^T, so its product with q follows from the old state's, and
+// one pass reads the state for both k and q.
 HWY_INLINE void advance_panel(float* panel, int column, DeltaRow& row) {
   Floats by_k[kPanelVectors];
   Floats by_q[kPanelVectors];
@@ -88,30 +112,23 @@ HWY_INLINE void advance_panel(float* panel, int column, DeltaRow& row) {
     LOCKSTEP_UNROLL
     for (int i = 0; i < kPanelVectors; ++i) {
       const Floats old = load(panel + key * kPanel + i * kLanes);
-      by_k[i] = hn::MulAdd(old, splat(row.k[key]), by_k[i]);
+      by_k[i] = hn::MulAdd(old, splat(row.transition.k[key]), by_k[i]);
       by_q[i] = hn::MulAdd(old, splat(row.q[key]), by_q[i]);
     }
   }
-  const Floats decay = splat(row.decay);
-  Floats delta[kPanelVectors];
+  const Floats decay = splat(row.transition.decay);
   LOCKSTEP_UNROLL
   for (int i = 0; i < kPanelVectors; ++i) {
     float* v = row.v + column + i * kLanes;
-    delta[i] = hn::Mul(splat(row.beta), hn::NegMulAdd(decay, by_k[i], load(v)));
-    store(hn::MulAdd(splat(row.k_dot_q), delta[i], hn::Mul(decay, by_q[i])), v);
+    const Floats change = hn::Mul(splat(row.beta), hn::NegMulAdd(decay, by_k[i], load(v)));
+    store(change, row.transition.change + column + i * kLanes);
+    store(hn::MulAdd(splat(row.k_dot_q), change, hn::Mul(decay, by_q[i])), v);
   }
-  for (int key = 0; key < kDeltaSize; ++key) {
-    const Floats k = splat(row.k[key]);
-    LOCKSTEP_UNROLL
-    for (int i = 0; i < kPanelVectors; ++i) {
-      float* cell = panel + key * kPanel + i * kLanes;
-      store(hn::MulAdd(k, delta[i], hn::Mul(decay, load(cell))), cell);
-    }
-  }
+  update_panel(panel, column, row.transition);
 }
 
-inline void finish_row(const GatedDeltaSpec& spec, int head, const DeltaRow& row, int index,
-                       const HostRows& in, HostOperand& out) {
+HWY_NOINLINE inline void finish_row(const GatedDeltaSpec& spec, int head, const DeltaRow& row,
+                                    int index, const HostRows& in, HostOperand& out) {
   const float* z = in.row(index) + spec.shape.conv_channels() + head * kDeltaSize;
   float* values = out.floats().row(index) + head * kDeltaSize;
   apply_norm(row.v, kDeltaSize, spec.norm, values);
@@ -122,17 +139,29 @@ inline void finish_row(const GatedDeltaSpec& spec, int head, const DeltaRow& row
   quantize(out, index, head * kDeltaSize / kGroup, kDeltaSize / kGroup);
 }
 
-inline void gated_delta(const GatedDeltaSpec& spec, const Lane& lane, int head, DeltaState& state,
+inline void replay_history(DeltaState::History& history, const DeltaTransition* log, RowSet path) {
+  for (; path != 0; path &= path - 1) remember(history, log[std::countr_zero(path) - 1].inputs);
+}
+
+inline void commit_accepted(DeltaState& state, const DeltaTransition* log, RowSet accepted) {
+  replay_history(state.history, log, accepted);
+  for (int column = 0; column < kDeltaSize; column += kPanel) {
+    for (RowSet path = accepted; path != 0; path &= path - 1) {
+      update_panel(state.matrix + column * kDeltaSize, column, log[std::countr_zero(path) - 1]);
+    }
+  }
+}
+
+inline void commit_rows(const GatedDeltaSpec& spec, const Lane& lane, int head, DeltaState& state,
                         const HostRows& in, HostOperand& out) {
   constexpr int kRun = 16;
-  if (lane.position == 0) std::memset(&state, 0, sizeof state);
   DeltaRow rows[kRun];
-  const int end = lane.first_row + lane.rows;
+  const int end = lane.first_row + (lane.replying ? 1 : lane.rows);
   for (int first = lane.first_row; first < end; first += kRun) {
     const int count = std::min(kRun, end - first);
     for (int i = 0; i < count; ++i) {
       if (first + i + 1 < end) prefetch_row(spec.shape, head, in.row(first + i + 1));
-      prepare_row(spec, head, in.row(first + i), state, rows[i]);
+      prepare_row(spec, head, in.row(first + i), state.history, rows[i]);
     }
     for (int column = 0; column < kDeltaSize; column += kPanel) {
       for (int i = 0; i < count; ++i)
@@ -140,6 +169,53 @@ inline void gated_delta(const GatedDeltaSpec& spec, const Lane& lane, int head, 
     }
     for (int i = 0; i < count; ++i) finish_row(spec, head, rows[i], first + i, in, out);
   }
+}
+
+// Drafts work on a copy of the state. One that does not follow its parent takes a new copy, and
+// replays the parent's path on it.
+inline void try_drafts(const GatedDeltaSpec& spec, const Lane& lane, int head,
+                       const DeltaState& state, DeltaTransition* log, const HostRows& in,
+                       HostOperand& out) {
+  const auto starts_over = [&](int row) { return row == 1 || lane.tree.parent(row) != row - 1; };
+  const auto ancestors = [&](int row) { return lane.tree.path(lane.tree.parent(row)); };
+  DeltaRow drafts[kMaxDrafts];
+  DeltaState::History history = state.history;
+  for (int row = 1; row < lane.rows; ++row) {
+    if (row > 1 && starts_over(row)) {
+      history = state.history;
+      replay_history(history, log, ancestors(row));
+    }
+    prepare_row(spec, head, in.row(lane.first_row + row), history, drafts[row - 1]);
+    log[row - 1].inputs = drafts[row - 1].transition.inputs;
+  }
+
+  alignas(64) float panel[kDeltaSize * kPanel];
+  for (int column = 0; column < kDeltaSize; column += kPanel) {
+    for (int row = 1; row < lane.rows; ++row) {
+      if (starts_over(row)) {
+        std::memcpy(panel, state.matrix + column * kDeltaSize, sizeof panel);
+        for (RowSet path = ancestors(row); path != 0; path &= path - 1) {
+          update_panel(panel, column, drafts[std::countr_zero(path) - 1].transition);
+        }
+      }
+      advance_panel(panel, column, drafts[row - 1]);
+    }
+  }
+  for (int row = 1; row < lane.rows; ++row) {
+    log[row - 1] = drafts[row - 1].transition;
+    finish_row(spec, head, drafts[row - 1], lane.first_row + row, in, out);
+  }
+}
+
+inline void gated_delta(const GatedDeltaSpec& spec, const Lane& lane, int head, DeltaState& state,
+                        DeltaTransition* log, const HostRows& in, HostOperand& out) {
+  if (lane.position == 0) {
+    std::memset(&state, 0, sizeof state);
+  } else {
+    commit_accepted(state, log, lane.accepted);
+  }
+  commit_rows(spec, lane, head, state, in, out);
+  if (lane.replying && lane.rows > 1) try_drafts(spec, lane, head, state, log, in, out);
 }
 
 }  // namespace lockstep::cpu::HWY_NAMESPACE
