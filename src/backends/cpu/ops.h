@@ -1,6 +1,7 @@
 // What the ops of one Backend share, and how each is made.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 
 #include "backends/cpu/kernels.h"
@@ -32,6 +33,16 @@ class HostOp : public Interface {
   const Kernels& kernels_;
   ThreadPool& pool_;
 };
+
+// As Kernels::normalize takes it.
+inline Norm padded(Norm norm) {
+  norm.gain.resize(round_up<size_t>(norm.gain.size(), kGroup));
+  return norm;
+}
+
+inline const Lane& lane_of(const Step& step, int row) {
+  return *(std::ranges::upper_bound(step.lanes, row, {}, &Lane::first_row) - 1);
+}
 
 std::unique_ptr<Projection> make_projection(Context& context, std::span<const Tensor> parts,
                                             std::span<const float> bias);

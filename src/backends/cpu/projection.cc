@@ -38,11 +38,6 @@ void write_strip(const Kernels& kernels, const Matrix& weights, int strip, const
   }
 }
 
-Norm padded(Norm norm) {
-  norm.gain.resize(round_up<size_t>(norm.gain.size(), kGroup));
-  return norm;
-}
-
 class HostProjection final : public HostOp<Projection> {
  public:
   HostProjection(Context& context, std::span<const Tensor> parts, std::span<const float> bias)
