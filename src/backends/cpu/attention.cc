@@ -10,13 +10,13 @@ class HostAttention final : public HostOp<Attention>, public KvCache {
  public:
   HostAttention(Context& context, const AttentionSpec& spec)
       : HostOp(context),
-        layer_{spec, map_zeros(context.capacity.pages * spec.shape.page_bytes())} {}
+        layer_{spec, map_zeros(context.capacity.pages * spec.shape.page_bytes()), nullptr} {
+    const size_t log_bytes = spec.shape.log_bytes(context.capacity.drafts);
+    if (log_bytes > 0) layer_.logs = map_zeros(context.capacity.slots * log_bytes);
+  }
 
   void run(const Step& step, const Rows& in, Operand& out) override {
-    pool().for_each(step.rows(), [&](int row, int) {
-      const Lane& lane = *(std::ranges::upper_bound(step.lanes, row, {}, &Lane::first_row) - 1);
-      kernels().cache_row(layer_, lane, row, host(in), host(out));
-    });
+    cache_rows(step, in, &host(out));
 
     // Queries in one block share the reading of the cache, but every thread should have a block.
     const AttentionShape& shape = layer_.spec.shape;
@@ -30,6 +30,8 @@ class HostAttention final : public HostOp<Attention>, public KvCache {
     });
   }
 
+  void store(const Step& step, const Rows& in) override { cache_rows(step, in, nullptr); }
+
   void save_page(int32_t page, std::span<std::byte> to) const override {
     std::ranges::copy(bytes_of(page), to.begin());
   }
@@ -38,6 +40,16 @@ class HostAttention final : public HostOp<Attention>, public KvCache {
   }
 
  private:
+  void cache_rows(const Step& step, const Rows& in, HostOperand* out) {
+    for (const Lane& lane : step.lanes) {
+      if (leaves_trunk(lane.accepted)) kernels().cache_accepted(layer_, lane);
+    }
+    pool().for_each(step.rows(), [&](int row, int) {
+      const Lane& lane = *(std::ranges::upper_bound(step.lanes, row, {}, &Lane::first_row) - 1);
+      kernels().cache_row(layer_, lane, row, host(in), out);
+    });
+  }
+
   std::span<std::byte> bytes_of(int32_t page) const {
     const size_t size = layer_.spec.shape.page_bytes();
     return {layer_.pages.get() + page * size, size};

@@ -18,6 +18,7 @@
 #include <sys/auxv.h>
 
 #include "backends/cpu/kernels/attention-inl.h"
+#include "backends/cpu/kernels/block_attention-inl.h"
 #include "backends/cpu/kernels/gated_delta-inl.h"
 #include "backends/cpu/kernels/logits-inl.h"
 #include "backends/cpu/kernels/projection-inl.h"
@@ -33,8 +34,11 @@ constexpr Kernels kKernels = {
     .gate = gate,
     .normalize = normalize,
     .quantize = quantize,
+    .cache_accepted = cache_accepted,
     .cache_row = cache_row,
     .attend = attend,
+    .store_context = store_context,
+    .attend_block = attend_block,
     .gated_delta = gated_delta,
     .copy_logits = copy_logits,
     .divide = divide,

@@ -47,27 +47,53 @@ class HeadTurner {
   float sines_[kMaxHeadSize / 2];
 };
 
+template <class Page>
+void lay_accepted(const AttentionLayer& layer, const Lane& lane) {
+  const int root = lane.position - 1 - std::popcount(lane.accepted);
+  for (int start = root - root % kPageTokens; start < lane.position; start += kPageTokens) {
+    for (int head = 0; head < layer.spec.shape.kv_heads; ++head) {
+      lay_path(log_of<Page>(layer, lane, head), lane.accepted, root,
+               page_at<Page>(layer, lane, start, head), start);
+    }
+  }
+}
+
+inline void cache_accepted(const AttentionLayer& layer, const Lane& lane) {
+  if (layer.spec.shape.format == KvFormat::kF16) {
+    lay_accepted<F16Page>(layer, lane);
+  } else {
+    lay_accepted<Q8Page>(layer, lane);
+  }
+}
+
+// `row` counts in the lane.
+template <class Page>
+void put_head(const AttentionLayer& layer, const Lane& lane, int row, int head, const float* key,
+              const float* value) {
+  if (row < lane.tree.trunk(lane.rows)) {
+    const int position = lane.position + row;
+    page_at<Page>(layer, lane, position, head).put(position % kPageTokens, key, value);
+  } else {
+    log_of<Page>(layer, lane, head).put(row, key, value);
+  }
+}
+
 inline void cache_row(const AttentionLayer& layer, const Lane& lane, int row, const HostRows& in,
-                      HostOperand& out) {
+                      HostOperand* out) {
   const AttentionShape& shape = layer.spec.shape;
   const int size = shape.head_size;
-  const int position = lane.position + row - lane.first_row;
-  const HeadTurner turn(layer.spec, position);
-  for (int head = 0; head < shape.query_heads; ++head) {
-    float* query = out.floats().row(row) + head * size;
+  const HeadTurner turn(layer.spec, lane.position_of(row - lane.first_row));
+  for (int head = 0; out != nullptr && head < shape.query_heads; ++head) {
+    float* query = out->floats().row(row) + head * size;
     turn(in.row(row) + head * shape.query_stride(), layer.spec.query_norm, query);
     scale(query, size, 1 / std::sqrt(static_cast<float>(size)));
   }
+  const auto put = shape.format == KvFormat::kF16 ? put_head<F16Page> : put_head<Q8Page>;
   const float* keys = in.row(row) + shape.query_heads * shape.query_stride();
   for (int head = 0; head < shape.kv_heads; ++head) {
     float key[kMaxHeadSize];
     turn(keys + head * size, layer.spec.key_norm, key);
-    const float* value = keys + (shape.kv_heads + head) * size;
-    if (shape.format == KvFormat::kF16) {
-      page_at<F16Page>(layer, lane, position, head).put(position % kPageTokens, key, value);
-    } else {
-      page_at<Q8Page>(layer, lane, position, head).put(position % kPageTokens, key, value);
-    }
+    put(layer, lane, row - lane.first_row, head, key, keys + (shape.kv_heads + head) * size);
   }
 }
 
@@ -104,25 +130,63 @@ struct alignas(64) RunningQuery {
   int position;
 };
 
+// Reads the page that begins at position `start`, as far as `end`.
+template <class Page>
+void read_page(const Page& page, int start, int end, int size, std::span<RunningQuery> queries) {
+  constexpr size_t kPitch = sizeof(RunningQuery) / sizeof(float);
+  const int count = static_cast<int>(queries.size());
+  const int tokens = std::min(kPageTokens, end - start);
+  RunningQuery& first = queries.front();
+  for (RunningQuery& query : queries) std::ranges::fill(query.weights, 0.0F);
+  for (int token = 0; token < tokens; token += kStrip) {
+    page.add_scores({first.query, kPitch, first.weights + token, kPitch, size}, token, count);
+  }
+  for (RunningQuery& query : queries) query.weigh(query.position + 1 - start, size);
+  for (int i = 0; i < size; i += kStrip) {
+    page.add_values({first.weights, kPitch, first.sums + i, kPitch, tokens}, i, count);
+  }
+}
+
+// The queries of one row off the trunk read copies of the pages from `start` on, with its path.
+template <class Page>
+void read_branch(const AttentionLayer& layer, const QueryBlock& block, int start,
+                 std::span<RunningQuery> queries) {
+  const Lane& lane = *block.lane;
+  const int size = layer.spec.shape.head_size;
+  const int end = queries.front().position + 1;
+  const RowSet path = lane.tree.path(queries.front().row - lane.first_row);
+  alignas(64) std::byte copy[sizeof(uint16_t) * 2 * kPageTokens * kMaxHeadSize];
+  const Page page(copy, size);
+  for (; start < end; start += kPageTokens) {
+    std::ranges::copy(bytes_at(layer, lane, start, block.kv_head), copy);
+    lay_path(log_of<Page>(layer, lane, block.kv_head), path, lane.position, page, start);
+    read_page(page, start, end, size, queries);
+  }
+}
+
 template <class Page>
 void read_pages(const AttentionLayer& layer, const QueryBlock& block,
                 std::span<RunningQuery> queries) {
-  constexpr size_t kPitch = sizeof(RunningQuery) / sizeof(float);
-  const int size = layer.spec.shape.head_size;
-  RunningQuery& first = queries.front();
-  const int end = queries.back().position + 1;
-  for (int start = 0; start < end; start += kPageTokens) {
-    const Page page = page_at<Page>(layer, *block.lane, start, block.kv_head);
-    const int tokens = std::min(kPageTokens, end - start);
-    for (RunningQuery& query : queries) std::ranges::fill(query.weights, 0.0F);
-    for (int token = 0; token < tokens; token += kStrip) {
-      page.add_scores({first.query, kPitch, first.weights + token, kPitch, size}, token,
-                      block.count);
+  const Lane& lane = *block.lane;
+  const auto read = [&](int start, int end, std::span<RunningQuery> readers) {
+    for (; start < end; start += kPageTokens) {
+      read_page(page_at<Page>(layer, lane, start, block.kv_head), start, end,
+                layer.spec.shape.head_size, readers);
     }
-    for (RunningQuery& query : queries) query.weigh(query.position + 1 - start, size);
-    for (int i = 0; i < size; i += kStrip) {
-      page.add_values({first.weights, kPitch, first.sums + i, kPitch, tokens}, i, block.count);
-    }
+  };
+  // Takes the queries of the rows before `row` from the front.
+  const auto take_before = [&](int row) {
+    const auto end = std::ranges::lower_bound(queries, row, {}, &RunningQuery::row);
+    const std::span taken(queries.begin(), end);
+    queries = queries.subspan(taken.size());
+    return taken;
+  };
+  const int shared = (lane.position + 1) / kPageTokens * kPageTokens;
+  read(0, shared, queries);
+  const auto trunk = take_before(lane.first_row + lane.tree.trunk(lane.rows));
+  if (!trunk.empty()) read(shared, trunk.back().position + 1, trunk);
+  while (!queries.empty()) {
+    read_branch<Page>(layer, block, shared, take_before(queries.front().row + 1));
   }
 }
 
@@ -148,7 +212,7 @@ inline void attend(const AttentionLayer& layer, const QueryBlock& block, const H
   const std::span queries(storage, block.count);
   for (int index = block.first; RunningQuery & query : queries) {
     query.row = block.lane->first_row + index / heads;
-    query.position = block.lane->position + index / heads;
+    query.position = block.lane->position_of(index / heads);
     query.head = block.kv_head * heads + index % heads;
     query.largest = -kInfinity;
     std::copy_n(out.floats().row(query.row) + query.head * shape.head_size, shape.head_size,

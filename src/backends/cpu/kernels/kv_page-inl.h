@@ -27,6 +27,15 @@ constexpr int value_place(int token, int dimension) {
   return (dimension / kStrip * kPageTokens + token) * kStrip + dimension % kStrip;
 }
 
+template <class Number>
+void copy_token(int size, const Number* from_keys, const Number* from_values, int from_token,
+                Number* keys, Number* values, int token) {
+  for (int i = 0; i < size; ++i) {
+    keys[key_place(size, token, i)] = from_keys[key_place(size, from_token, i)];
+    values[value_place(token, i)] = from_values[value_place(from_token, i)];
+  }
+}
+
 class F16Page {
  public:
   F16Page(std::byte* data, int size)
@@ -39,6 +48,10 @@ class F16Page {
       keys_[key_place(size_, token, i)] = encode(key[i]);
       values_[value_place(token, i)] = encode(value[i]);
     }
+  }
+
+  void copy(int token, const F16Page& from, int from_token) const {
+    copy_token(size_, from.keys_, from.values_, from_token, keys_, values_, token);
   }
 
   void add_scores(const FloatProduct& product, int first_token, int rows) const {
@@ -82,6 +95,16 @@ class Q8Page {
       for (int i = 0; i < kKvGroup; ++i) keys_[key_place(size_, token, first + i)] = codes[i];
       value_scales_[group * kPageTokens + token] =
           encode(value + first, values_ + value_place(token, first));
+    }
+  }
+
+  void copy(int token, const Q8Page& from, int from_token) const {
+    copy_token(size_, from.keys_, from.values_, from_token, keys_, values_, token);
+    for (int group = 0; group < groups_; ++group) {
+      key_scales_[key_place(groups_, token, group)] =
+          from.key_scales_[key_place(groups_, from_token, group)];
+      value_scales_[group * kPageTokens + token] =
+          from.value_scales_[group * kPageTokens + from_token];
     }
   }
 
@@ -137,11 +160,37 @@ class Q8Page {
   uint16_t* value_scales_;
 };
 
+inline std::span<std::byte> head_of_page(const AttentionShape& shape, std::byte* pages, int page,
+                                         int kv_head) {
+  const size_t bytes = shape.page_bytes() / shape.kv_heads;
+  return {pages + page * shape.page_bytes() + kv_head * bytes, bytes};
+}
+
+inline std::span<std::byte> bytes_at(const AttentionLayer& layer, const Lane& lane, int position,
+                                     int kv_head) {
+  return head_of_page(layer.spec.shape, layer.pages.get(), lane.pages[position / kPageTokens],
+                      kv_head);
+}
+
 template <class Page>
 Page page_at(const AttentionLayer& layer, const Lane& lane, int position, int kv_head) {
+  return {bytes_at(layer, lane, position, kv_head).data(), layer.spec.shape.head_size};
+}
+
+template <class Page>
+Page log_of(const AttentionLayer& layer, const Lane& lane, int kv_head) {
   const AttentionShape& shape = layer.spec.shape;
-  std::byte* page = layer.pages.get() + lane.pages[position / kPageTokens] * shape.page_bytes();
-  return {page + kv_head * (shape.page_bytes() / shape.kv_heads), shape.head_size};
+  return {head_of_page(shape, layer.logs.get(), lane.slot, kv_head).data(), shape.head_size};
+}
+
+// Copies to `page`, which begins at position `start`, the logged rows of a path that lie in it.
+template <class Page>
+void lay_path(const Page& log, RowSet path, int root_position, const Page& page, int start) {
+  for (int depth = 1; path != 0; ++depth, path &= path - 1) {
+    const int row = std::countr_zero(path);
+    const int token = root_position + depth - start;
+    if (row != depth && token >= 0 && token < kPageTokens) page.copy(token, log, row);
+  }
 }
 
 }  // namespace lockstep::cpu::HWY_NAMESPACE

@@ -140,13 +140,19 @@ class PortableAttention final : public Layer {
 
   std::string_view route() const override { return kPortableRoute; }
 
-  void run(const Step& /*step*/, const Rows& in, Operand& out) override {
+  void run(const Step& step, const Rows& in, Operand& out) override {
+    store(step, in);
+    const LayerView layer = layer_view(context_, in);
+    context_.launch(attend_portably,
+                    {dim3(context_.bounds().rows, layer.shape.query_heads), dim3(kThreads)}, layer,
+                    view_to_fill(out));
+  }
+
+  void store(const Step& /*step*/, const Rows& in) override {
     const LayerView layer = layer_view(context_, in);
     const AttentionShape& shape = layer.shape;
     const int rows = context_.bounds().rows;
     context_.launch(store_portably, {dim3(rows, shape.kv_heads, 2), dim3(shape.head_size)}, layer);
-    context_.launch(attend_portably, {dim3(rows, shape.query_heads), dim3(kThreads)}, layer,
-                    view_to_fill(out));
   }
 
  private:

@@ -146,6 +146,13 @@ class SplitAttention final : public Layer {
                     partials, view_to_fill(out));
   }
 
+  void store(const Step& /*step*/, const Rows& in) override {
+    const LayerView layer = layer_view(context_, in);
+    context_.launch(store_rows<Page>,
+                    {dim3(context_.bounds().rows, layer.shape.kv_heads), dim3(2 * kWarpSize)},
+                    layer);
+  }
+
  private:
   template <int kRows>
   void walk(const LayerView& layer, const Partials& partials, int tiles) {
