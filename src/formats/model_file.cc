@@ -1,21 +1,12 @@
 #include "formats/model_file.h"
 
 #include <algorithm>
-#include <cctype>
 
+#include "base/letter_case.h"
 #include "base/log.h"
 #include "base/units.h"
 
 namespace lockstep {
-namespace {
-
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& letter : lower) letter = std::tolower(static_cast<unsigned char>(letter));
-  return lower;
-}
-
-}  // namespace
 
 std::shared_ptr<const MappedFile> map_model_file(const std::filesystem::path& path) {
   auto file = std::make_shared<const MappedFile>(path);

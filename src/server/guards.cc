@@ -6,18 +6,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 
+#include "base/letter_case.h"
 #include "server/api_error.h"
 
 namespace lockstep::server {
 namespace {
-
-std::string folded(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return lower;
-}
 
 bool admits(const std::vector<std::string>& list, std::string_view name) {
   return std::ranges::any_of(list,
@@ -44,7 +38,7 @@ bool is_one_of(const std::vector<std::string>& keys, std::string_view given) {
 
 std::string_view bearer_token(std::string_view authorization) {
   constexpr std::string_view kScheme = "bearer ";
-  if (folded(authorization.substr(0, kScheme.size())) != kScheme) return {};
+  if (lower_case(authorization.substr(0, kScheme.size())) != kScheme) return {};
   const size_t start = authorization.find_first_not_of(' ', kScheme.size());
   return authorization.substr(std::min(start, authorization.size()));
 }
@@ -64,8 +58,8 @@ void Access::check_host(const Exchange& exchange) const {
 void Access::check_origin(const Exchange& exchange) const {
   const auto given = exchange.header("Origin");
   if (!given) return;
-  const std::string origin = folded(*given);
-  const std::string host = folded(exchange.header("Host").value_or(""));
+  const std::string origin = lower_case(*given);
+  const std::string host = lower_case(exchange.header("Host").value_or(""));
   if (origin == "http://" + host || origin == "https://" + host || admits(origins, origin)) return;
   throw ApiError(
       403,
@@ -85,10 +79,10 @@ void Access::check_key(const Exchange& exchange) const {
 }
 
 std::string host_name(std::string_view host) {
-  if (host.starts_with('[')) return folded(host.substr(1, host.find(']') - 1));
+  if (host.starts_with('[')) return lower_case(host.substr(1, host.find(']') - 1));
   host = host.substr(0, host.find(':'));
   if (host.ends_with('.')) host.remove_suffix(1);
-  return folded(host);
+  return lower_case(host);
 }
 
 bool is_ip_address(const std::string& text) {
