@@ -130,21 +130,28 @@ struct alignas(64) RunningQuery {
   int position;
 };
 
-// Reads the page that begins at position `start`, as far as `end`.
-template <class Page>
-void read_page(const Page& page, int start, int end, int size, std::span<RunningQuery> queries) {
+// Reads a page's first `tokens` keys. weigh(query) turns a query's scores into weights.
+template <class Page, class Weigh>
+void read_keys(const Page& page, int tokens, int size, std::span<RunningQuery> queries,
+               const Weigh& weigh) {
   constexpr size_t kPitch = sizeof(RunningQuery) / sizeof(float);
   const int count = static_cast<int>(queries.size());
-  const int tokens = std::min(kPageTokens, end - start);
   RunningQuery& first = queries.front();
   for (RunningQuery& query : queries) std::ranges::fill(query.weights, 0.0F);
   for (int token = 0; token < tokens; token += kStrip) {
     page.add_scores({first.query, kPitch, first.weights + token, kPitch, size}, token, count);
   }
-  for (RunningQuery& query : queries) query.weigh(query.position + 1 - start, size);
+  for (RunningQuery& query : queries) weigh(query);
   for (int i = 0; i < size; i += kStrip) {
     page.add_values({first.weights, kPitch, first.sums + i, kPitch, tokens}, i, count);
   }
+}
+
+// Reads the page that begins at position `start`, as far as `end`.
+template <class Page>
+void read_page(const Page& page, int start, int end, int size, std::span<RunningQuery> queries) {
+  read_keys(page, std::min(kPageTokens, end - start), size, queries,
+            [&](RunningQuery& query) { query.weigh(query.position + 1 - start, size); });
 }
 
 // The queries of one row off the trunk read copies of the pages from `start` on, with its path.

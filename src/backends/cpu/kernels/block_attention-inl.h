@@ -42,22 +42,12 @@ inline void store_context(const RingLayer& layer, int slot, int position, const 
 // Adds the page's first `tokens` keys, of which the first lies at position `start`.
 inline void read_window(const RingLayer& layer, const F16Page& page, int start, int tokens,
                         std::span<RunningQuery> queries) {
-  constexpr size_t kPitch = sizeof(RunningQuery) / sizeof(float);
   const int size = layer.spec.shape.head_size;
-  const int count = static_cast<int>(queries.size());
-  RunningQuery& first = queries.front();
-  for (RunningQuery& query : queries) std::ranges::fill(query.weights, 0.0F);
-  for (int token = 0; token < tokens; token += kStrip) {
-    page.add_scores({first.query, kPitch, first.weights + token, kPitch, size}, token, count);
-  }
-  for (RunningQuery& query : queries) {
+  read_keys(page, tokens, size, queries, [&](RunningQuery& query) {
     const int own = query.position - start;
     std::fill_n(query.weights, std::clamp(own - layer.window + 1, 0, kPageTokens), -kInfinity);
     query.weigh(std::min(tokens, own + (layer.causal ? 1 : layer.window)), size);
-  }
-  for (int i = 0; i < size; i += kStrip) {
-    page.add_values({first.weights, kPitch, first.sums + i, kPitch, tokens}, i, count);
-  }
+  });
 }
 
 inline void attend_block(const RingLayer& layer, const QueryBlock& block, const HostRows& in,
