@@ -27,6 +27,8 @@ lockstep_test(ops test_support)
 lockstep_test(engine lockstep_engine lockstep_text test_support nlohmann_json::nlohmann_json)
 lockstep_test(chat lockstep_chat)
 lockstep_test(server lockstep_server lockstep_cpu CURL::libcurl)
+lockstep_test(cli lockstep_base)
+target_sources(test_cli PRIVATE ${PROJECT_SOURCE_DIR}/src/cli/comparison.cc)
 
 # The engine under traffic. The sanitizers watch only the code that runs once a model is loaded,
 # so that the compiler's cache has the rest from the ordinary build.

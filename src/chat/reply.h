@@ -21,6 +21,8 @@ struct ReplyEnd {
   int tokens = 0;            // all that were drawn, a stop token too
   int reasoning_tokens = 0;  // those of them up to the end of </think>, if the reply reasoned
   int rounds = 0;            // passes of the model after the prompt
+  int drafted = 0;           // guesses that those passes verified
+  int accepted = 0;          // the guesses that are among `tokens`
   uint64_t seed = 0;
   std::string cause;  // of FinishReason::kFailed, in one line
 };

@@ -41,6 +41,11 @@ void ReplyListener::on_prompt_token(const Draw& scored) {
   if (events_.on_prompt_token) events_.on_prompt_token(scored, tokenizer_.bytes(scored.token));
 }
 
+void ReplyListener::on_round(int drafted, int accepted) {
+  end_.drafted += drafted;
+  end_.accepted += accepted;
+}
+
 bool ReplyListener::on_token(const Draw& draw) {
   ++end_.tokens;
   const std::string_view bytes = tokenizer_.bytes(draw.token);

@@ -18,6 +18,7 @@ class ReplyListener final : public Listener {
 
   void on_prompt_progress(int tokens_read) override;
   void on_prompt_token(const Draw& scored) override;
+  void on_round(int drafted, int accepted) override;
   bool on_token(const Draw& draw) override;
   void on_failure(std::string_view cause) override;
   void on_finish(Finish reason, int rounds) override;

@@ -1,12 +1,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/units.h"
 #include "cli/loading.h"
 #include "cli/reports.h"
 #include "cli/terminal.h"
 #include "cli/verbs.h"
 #include "cli/workload.h"
+#include "ops/tree.h"
 
 namespace lockstep::cli {
 namespace {
@@ -32,9 +32,14 @@ std::vector<BenchCase> list_cases(const Settings::Bench& chosen) {
   return cases;
 }
 
+bool drafts(const Settings& settings) {
+  return settings.draft.choice && settings.draft.choice->kind != DrafterKind::kOff;
+}
+
 // The lengths of a case's sequences.
 struct Schedule {
-  Schedule(const BenchCase& what, int repeat, int step_rows) {
+  // A lane brings up to `lane_rows` to a step, and gains as many tokens.
+  Schedule(const BenchCase& what, int repeat, int step_rows, int lane_rows) {
     if (what.kind == Kind::kPrefill) {
       prompt_tokens = what.depth + what.length;
       return;
@@ -43,9 +48,11 @@ struct Schedule {
     // Reading a deep prompt for each run would take far longer than the runs.
     if (int64_t{repeat - 1} * what.length <= what.depth / 10) runs = repeat;
     // The first lanes decode while the last still read, and take rows of the step from them.
-    const int chunk = std::max(kPageTokens, step_rows - round_up(what.lanes, kPageTokens));
-    const int head_start = (what.lanes - 1) * divide_up(prompt_tokens, chunk);
-    max_tokens += head_start + runs * what.length;
+    const int chunk =
+        std::max(kPageTokens, step_rows - round_up(what.lanes * lane_rows, kPageTokens));
+    const int head_start = (what.lanes - 1) * divide_up(prompt_tokens, chunk) * lane_rows;
+    // Each run may overshoot, and the reply's limit must not narrow the last round.
+    max_tokens += head_start + runs * what.length + (runs + 1) * (lane_rows - 1);
   }
 
   int context() const { return prompt_tokens + max_tokens; }
@@ -79,6 +86,16 @@ class Traffic {
   size_t weights_ = 0;
 };
 
+BenchRound mean_round(const Sample& sample) {
+  const PhaseSeconds& sum = sample.phases;
+  return {.phases = {.verify = sum.verify / sample.steps,
+                     .commit = sum.commit / sample.steps,
+                     .draft = sum.draft / sample.steps},
+          .host_seconds = (sample.seconds - sum.verify - sum.commit - sum.draft) / sample.steps,
+          .drafted = sample.drafted / sample.lanes,
+          .tokens = sample.tokens / sample.lanes};
+}
+
 class Bench {
  public:
   explicit Bench(const Settings& settings)
@@ -107,11 +124,15 @@ class Bench {
 
  private:
   Schedule schedule_of(const BenchCase& what) const {
-    return {what, settings_.bench.repeat, step_rows_};
+    const int width = settings_.draft.width;
+    const bool chain = width > 0 && !settings_.draft.lookup.value_or(false);
+    const int lane_rows = chain ? width + settings_.draft.branches : kMaxTreeRows;
+    return {what, settings_.bench.repeat, step_rows_, drafts(settings_) ? lane_rows : 1};
   }
 
   EngineOptions options_for_cases() const {
-    EngineOptions options = engine_options(settings_);
+    EngineOptions options = engine_options(settings_, files_);
+    if (!drafts(settings_)) options.draft.kind = DrafterKind::kOff;
     int needed = 0;
     for (const BenchCase& what : cases_) {
       needed = std::max(needed, schedule_of(what).context());
@@ -140,7 +161,6 @@ class Bench {
   BenchResult measure(const BenchCase& what) const {
     const Schedule schedule = schedule_of(what);
     const bool decodes = what.kind == Kind::kDecode;
-    const int digested = decodes ? what.length + 1 : 1;
     BenchResult result{what};
     std::vector<Sample> samples;
     while (std::ssize(samples) < settings_.bench.repeat) {
@@ -149,16 +169,22 @@ class Bench {
       for (int run = 0; run < schedule.runs; ++run) {
         samples.push_back(decodes ? workload.decode(what.length) : reading);
       }
-      const std::string digest = workload.digest(what.lanes, digested);
-      if (!result.digest.empty() && digest != result.digest) {
-        fail("two runs of one {} case gave different tokens: a fault in Lockstep or the device",
-             what.kind_name());
-      }
-      result.digest = digest;
-      result.lane_0_digest = workload.digest(1, digested);
+      if (!settings_.draft.forced) take_digests(workload, result);
     }
     summarize(samples, result);
     return result;
+  }
+
+  static void take_digests(Workload& workload, BenchResult& result) {
+    const int tokens = result.kind == Kind::kDecode ? result.length + 1 : 1;
+    workload.reach(tokens);
+    const std::string digest = workload.digest(result.lanes, tokens);
+    if (result.digest && digest != *result.digest) {
+      fail("two runs of one {} case gave different tokens: a fault in Lockstep or the device",
+           result.kind_name());
+    }
+    result.digest = digest;
+    result.lane_0_digest = workload.digest(1, tokens);
   }
 
   // Of an even number of runs, the slower middle one counts, so that all figures are of one run.
@@ -172,6 +198,8 @@ class Bench {
     result.step_bytes = traffic_.per_step(median);
     result.bandwidth_share =
         static_cast<double>(result.step_bytes) / result.step_seconds / bandwidth_;
+    if (result.kind == Kind::kDecode && loaded_.draft.kind != DrafterKind::kOff)
+      result.round = mean_round(median);
   }
 
   const Settings& settings_;
@@ -185,32 +213,18 @@ class Bench {
   LoadedEngine loaded_;
 };
 
-void print_report(const BenchReport& report) {
-  print_setup(report.setup);
-  print("\nshare is of the memory bandwidth, measured as {:.1f} GB/s\n\n", report.bandwidth / 1e9);
-  std::vector<std::vector<std::string>> table{{"kind", "length", "depth", "lanes", "tok/s",
-                                               "ms/step", "launches", "bytes/step", "share",
-                                               "digest", "lane 0"}};
-  for (const BenchResult& result : report.results) {
-    table.push_back(
-        {result.kind_name(), std::to_string(result.length), std::to_string(result.depth),
-         std::to_string(result.lanes), fmt::format("{:.1f}", result.tokens_per_second),
-         fmt::format("{:.3f}", result.step_seconds * 1000), std::to_string(result.step_launches),
-         format_bytes(result.step_bytes), fmt::format("{:.1f}%", result.bandwidth_share * 100),
-         result.digest, result.lane_0_digest});
-  }
-  print_table(table, "<>>>>>>>><<");
-}
-
 }  // namespace
 
 Exit bench(const Settings& settings) {
   if (!settings.bench.url.empty()) return bench_url(settings);
+  if (settings.draft.forced && !drafts(settings)) {
+    fail_usage("--force-accepted needs a drafter: give --draft");
+  }
   const BenchReport report = Bench(settings).run();
   if (settings.json) {
     print_json(report);
   } else {
-    print_report(report);
+    print_text(report);
   }
   return Exit::kSuccess;
 }

@@ -6,6 +6,7 @@
 #include "cli/setting_sources.h"
 #include "cli/setting_table.h"
 #include "cli/terminal.h"
+#include "ops/tree.h"
 
 namespace lockstep::cli {
 namespace {
@@ -58,6 +59,12 @@ void check_bench_form(const CLI::App& app, const Settings& settings) {
   }
 }
 
+void check_draft_rows(const Settings::Draft& draft) {
+  if (draft.width + draft.branches <= kMaxTreeRows) return;
+  fail_usage("--draft-width {} and --draft-branches {} make {} rows; a lane has at most {}",
+             draft.width, draft.branches, draft.width + draft.branches, kMaxTreeRows);
+}
+
 Settings gather_settings(const CLI::App& app, const Verb& verb) {
   Settings settings;
   const char* variable = std::getenv(kConfigVariable);
@@ -71,6 +78,7 @@ Settings gather_settings(const CLI::App& app, const Verb& verb) {
     if (!option->empty()) setting.field.assign(settings, option->results(), flag);
   }
   if (verb.bit == kEitherBench) check_bench_form(app, settings);
+  check_draft_rows(settings.draft);
   settings.model = given(app, "MODEL").value_or("");
   if (!verb.text_argument.empty()) settings.text = given(app, verb.text_argument);
   return settings;

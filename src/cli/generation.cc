@@ -7,8 +7,12 @@ void log_outcome(const RunReport& report) {
   if (report.end.reason == FinishReason::kContext) {
     log::warning("the reply ends here because the context is full");
   }
-  log::info("read {} tokens at {:.1f} tok/s, wrote {} at {:.1f} tok/s, seed {}", report.tokens_read,
-            report.prefill_rate(), report.draws.size(), report.decode_rate(), report.end.seed);
+  const ReplyEnd& end = report.end;
+  const std::string drafts =
+      end.drafted == 0 ? "" : fmt::format(" ({} of {} drafts accepted)", end.accepted, end.drafted);
+  log::info("read {} tokens at {:.1f} tok/s, wrote {} at {:.1f} tok/s{}, seed {}",
+            report.tokens_read, report.prefill_rate(), report.draws.size(), report.decode_rate(),
+            drafts, end.seed);
 }
 
 }  // namespace

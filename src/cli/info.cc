@@ -59,6 +59,12 @@ void print_section(const Table& table, std::string_view alignment) {
   print_table(table, alignment);
 }
 
+void print_ops(const char* heading, const std::vector<OpRoute>& ops) {
+  Table table{{heading, "count", "route"}};
+  for (const OpRoute& op : ops) table.push_back({op.op, std::to_string(op.count), op.route});
+  print_section(table, "<><");
+}
+
 void print_report(const InfoReport& report) {
   print_setup(report.setup);
   print_section(architecture_table(report), "<<");
@@ -70,9 +76,8 @@ void print_report(const InfoReport& report) {
   }
   print_section(types, "<>>>");
 
-  Table ops{{"op", "count", "route"}};
-  for (const OpRoute& op : report.ops) ops.push_back({op.op, std::to_string(op.count), op.route});
-  print_section(ops, "<><");
+  print_ops("op", report.ops);
+  if (!report.drafter_ops.empty()) print_ops("drafter's op", report.drafter_ops);
 
   Table routes{{"route", "usable", "what it is"}};
   for (const RouteInfo& route : report.routes) {
@@ -87,7 +92,7 @@ void print_report(const InfoReport& report) {
 Exit info(const Settings& settings) {
   const std::unique_ptr<Device> device = open_device(settings);
   const ModelFiles files(settings);
-  const LoadedEngine loaded(settings, *device, *files.checkpoint, engine_options(settings));
+  const LoadedEngine loaded(settings, *device, *files.checkpoint, engine_options(settings, files));
   const Model& model = loaded.engine->model();
 
   InfoReport report{.setup = Setup(settings, files, *device, loaded),
@@ -95,6 +100,7 @@ Exit info(const Settings& settings) {
                     .tensor_types = group_by_type(*files.checkpoint),
                     .ops = model.routes(),
                     .routes = device->routes()};
+  if (const Drafter* drafter = loaded.engine->drafter()) report.drafter_ops = drafter->routes();
   for (const TensorGroup& group : report.tensor_types) report.parameters += group.values;
   if (settings.json) {
     print_json(report);

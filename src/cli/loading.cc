@@ -64,8 +64,8 @@ bool looks_like_path(const std::string& model) {
          fs::is_directory(fs::path(model).parent_path(), ignored);
 }
 
-fs::path locate_model(const Settings& settings) {
-  const std::string& model = settings.model;
+fs::path locate_model(const Settings& settings, const std::string& model,
+                      std::string_view preferred_quant = {}) {
   std::error_code error;
   if (fs::exists(model, error)) return model;
   if (error) fail("cannot open {}: {}", model, error.message());
@@ -75,22 +75,61 @@ fs::path locate_model(const Settings& settings) {
                                    : "a model on the hub is named owner/repo or owner/repo:QUANT");
   }
   try {
-    return download_model(settings);
+    return download_model(settings, model, preferred_quant);
   } catch (const Error& failure) {
     fail("'{}' is not a file or folder here, and cannot be downloaded: {}", model, failure.what());
   }
 }
 
+// --draft-quant has a default, so a drafter that is quantised already stays as it is.
+std::unique_ptr<Checkpoint> open_drafter(const Settings& settings, const fs::path& path) {
+  std::unique_ptr<Checkpoint> stored = Checkpoint::open(path);
+  const bool quantised = std::ranges::any_of(stored->tensors(), [](const auto& entry) {
+    return traits(entry.second.type).block_values > 1;
+  });
+  if (quantised || !settings.draft.quant) return stored;
+  return Checkpoint::open(path, {.quant = settings.draft.quant, .threads = settings.threads});
+}
+
+DraftOptions draft_options(const Settings::Draft& chosen, const ModelFiles& files) {
+  DraftOptions draft{.kind = chosen.choice.value_or(DraftChoice{}).kind,
+                     .model = files.drafter.get(),
+                     .width = chosen.width,
+                     .branches = chosen.width > 0 ? chosen.branches : 0,
+                     .lookup = chosen.lookup.value_or(chosen.width == 0),
+                     .forced = chosen.forced};
+  if (draft.branches != chosen.branches) {
+    log::warning("--draft-branches has no effect without a fixed --draft-width");
+  }
+  const bool refuses_lookup = !chosen.lookup.value_or(true);
+  if (draft.kind == DrafterKind::kAuto && refuses_lookup && !has_mtp_head(*files.checkpoint)) {
+    draft.kind = DrafterKind::kOff;
+  }
+  return draft;
+}
+
 }  // namespace
 
-fs::path download_model(const Settings& settings) {
+fs::path download_model(const Settings& settings, const std::string& name,
+                        std::string_view preferred_quant) {
   DownloadView view(settings);
-  return hub::pull(settings.model, [&](const hub::Progress& progress) { view.show(progress); });
+  return hub::pull(
+      name, [&](const hub::Progress& progress) { view.show(progress); }, preferred_quant);
 }
 
 ModelFiles::ModelFiles(const Settings& settings)
-    : path(locate_model(settings)),
-      checkpoint(Checkpoint::open(path, {.quant = settings.quant, .threads = settings.threads})) {}
+    : path(locate_model(settings, settings.model)),
+      checkpoint(Checkpoint::open(path, {.quant = settings.quant, .threads = settings.threads})) {
+  const std::optional<DraftChoice>& choice = settings.draft.choice;
+  if (!choice || choice->kind != DrafterKind::kModel) return;
+  try {
+    const std::optional<DType> quant = settings.draft.quant;
+    drafter_path = locate_model(settings, choice->model, quant ? traits(*quant).name : "BF16");
+    drafter = open_drafter(settings, drafter_path);
+  } catch (const Error& error) {
+    fail("--draft takes auto, mtp, lookup, off or a drafter: {}", error.what());
+  }
+}
 
 size_t ModelFiles::file_bytes() const {
   const bool gguf = !fs::is_directory(path) && !has_extension(path, ".safetensors");
@@ -123,20 +162,23 @@ std::unique_ptr<Device> open_device(const Settings& settings) {
   return cpu::open_device(options);
 }
 
-EngineOptions engine_options(const Settings& settings) {
+EngineOptions engine_options(const Settings& settings, const ModelFiles& files) {
   return {.context = settings.context,
           .step_rows = settings.prefill_chunk,
           .device_memory = settings.device_memory,
-          .kv = settings.kv};
+          .kv = settings.kv,
+          .draft = draft_options(settings.draft, files)};
 }
 
 LoadedEngine::LoadedEngine(const Settings& settings, Device& device, const Checkpoint& checkpoint,
-                           const EngineOptions& options) {
+                           const EngineOptions& options)
+    : draft(options.draft) {
   const Stopwatch watch;
   StatusLine status(settings);
   status.show(fmt::format("loading on {}", device.name()));
   engine = std::make_unique<Engine>(device, checkpoint, options);
   load_seconds = watch.seconds();
+  draft.kind = engine->drafter_kind();
   log::debug("loaded on {} in {:.2f} s: {} for a context of {}", device.name(), load_seconds,
              format_bytes(engine->plan().total_bytes()), engine->plan().capacity.context);
 }

@@ -3,36 +3,45 @@
 
 #include <filesystem>
 #include <memory>
+#include <string>
+#include <string_view>
 
 #include "cli/settings.h"
 #include "engine/engine.h"
 
 namespace lockstep::cli {
 
-// Fetches what the cache lacks of the model that the settings name, showing progress.
-std::filesystem::path download_model(const Settings& settings);
+// Fetches what the cache lacks of a model on the hub, showing progress. `preferred_quant` is as for
+// hub::pull().
+std::filesystem::path download_model(const Settings& settings, const std::string& name,
+                                     std::string_view preferred_quant = {});
 
-// A model whose headers are read, and none of its weights.
+// A model and its drafter, whose headers are read, and none of their weights.
 struct ModelFiles {
-  // MODEL is a path if it looks like one, and else a name on the hub.
+  // Each is a path if it looks like one, and else a name on the hub.
   explicit ModelFiles(const Settings& settings);
 
-  // Of all the files that hold its weights.
+  // Of all the files that hold the model's weights.
   size_t file_bytes() const;
 
   std::filesystem::path path;
   std::unique_ptr<Checkpoint> checkpoint;
+  // Empty unless --draft names a model.
+  std::filesystem::path drafter_path;
+  std::unique_ptr<Checkpoint> drafter;
 };
 
 std::unique_ptr<Device> open_device(const Settings& settings);
 
-EngineOptions engine_options(const Settings& settings);
+// It refers to the files.
+EngineOptions engine_options(const Settings& settings, const ModelFiles& files);
 
 struct LoadedEngine {
   LoadedEngine(const Settings& settings, Device& device, const Checkpoint& checkpoint,
                const EngineOptions& options);
 
   std::unique_ptr<Engine> engine;
+  DraftOptions draft;  // with the kind that the engine came to
   double load_seconds = 0;
 };
 

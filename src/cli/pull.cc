@@ -9,7 +9,7 @@ Exit pull(const Settings& settings) {
   if (!hub::is_model_name(settings.model)) {
     fail_usage("'{}' is not a model's name; give owner/repo or owner/repo:QUANT", settings.model);
   }
-  print("{}\n", download_model(settings).string());
+  print("{}\n", download_model(settings, settings.model).string());
   return Exit::kSuccess;
 }
 

@@ -1,5 +1,7 @@
 #include "cli/reports.h"
 
+#include <algorithm>
+
 #include "base/units.h"
 #include "cli/terminal.h"
 
@@ -13,6 +15,37 @@ double RunReport::decode_rate() const {
   return draws.size() > 1 ? static_cast<double>(draws.size() - 1) / decode_seconds : 0;
 }
 
+bool VerifyReport::same() const {
+  return std::ranges::none_of(
+      checks, [](const CheckResult& check) { return check.difference.has_value(); });
+}
+
+DrafterSetup::DrafterSetup(const Settings& settings, const ModelFiles& files,
+                           const Device& loaded_on, const LoadedEngine& loaded)
+    : options(loaded.draft), name(drafts() ? "lookup" : "off"), path(files.drafter_path.string()) {
+  if (loaded.engine->drafter() == nullptr) {
+    options.lookup = drafts();
+    return;
+  }
+  const DrafterInfo info =
+      describe_drafter({*files.checkpoint, files.drafter.get(), settings.kv}, loaded_on);
+  name = info.name;
+  weight_bytes = info.footprint.weights;
+  kv_bytes = info.footprint.per_page * loaded.engine->plan().capacity.pages;
+}
+
+std::string DrafterSetup::text() const {
+  if (!drafts()) return name;
+  std::string line = path.empty() ? name : fmt::format("{} from {}", name, path);
+  if (options.lookup && options.kind != DrafterKind::kLookup) line += " with lookup";
+  line += options.width == 0 ? ", width auto" : fmt::format(", width {}", options.width);
+  if (options.branches > 0) line += fmt::format(", branches {}", options.branches);
+  if (weight_bytes > 0) {
+    line += fmt::format(", weights {}, KV {}", format_bytes(weight_bytes), format_bytes(kv_bytes));
+  }
+  return line;
+}
+
 Setup::Setup(const Settings& settings, const ModelFiles& files, const Device& loaded_on,
              const LoadedEngine& loaded)
     : path(files.path.string()),
@@ -21,7 +54,8 @@ Setup::Setup(const Settings& settings, const ModelFiles& files, const Device& lo
       device(loaded_on.name()),
       used_bytes(loaded_on.used_memory()),
       kv(settings.kv == KvFormat::kF16 ? "f16" : "q8"),
-      plan(loaded.engine->plan()) {}
+      plan(loaded.engine->plan()),
+      drafter(settings, files, loaded_on, loaded) {}
 
 std::vector<std::vector<std::string>> setup_table(const Setup& setup) {
   const MemoryPlan& plan = setup.plan;
@@ -34,7 +68,8 @@ std::vector<std::vector<std::string>> setup_table(const Setup& setup) {
       {"memory", fmt::format("{} = weights {} + state {} + KV {} + working {}",
                              format_bytes(plan.total_bytes()), format_bytes(plan.weight_bytes),
                              format_bytes(plan.state_bytes), format_bytes(plan.kv_bytes),
-                             format_bytes(plan.working_bytes))}};
+                             format_bytes(plan.working_bytes))},
+      {"drafter", setup.drafter.text()}};
 }
 
 void print_setup(const Setup& setup) { print_table(setup_table(setup), "<<"); }

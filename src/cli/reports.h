@@ -3,10 +3,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "chat/reply.h"
+#include "cli/comparison.h"
 #include "cli/load/waves.h"
 #include "cli/loading.h"
 
@@ -34,6 +36,23 @@ struct RunReport {
   double decode_rate() const;
 };
 
+// What drafts for an engine, and how.
+struct DrafterSetup {
+  DrafterSetup(const Settings& settings, const ModelFiles& files, const Device& loaded_on,
+               const LoadedEngine& loaded);
+
+  bool drafts() const { return options.kind != DrafterKind::kOff; }
+  // In one line.
+  std::string text() const;
+
+  DraftOptions options;
+  std::string name;  // off, lookup, or as DrafterInfo::name
+  std::string path;  // of a drafter that has files of its own
+  // Parts of the memory plan.
+  size_t weight_bytes = 0;
+  size_t kv_bytes = 0;
+};
+
 // A model as it is loaded on a device.
 struct Setup {
   Setup(const Settings& settings, const ModelFiles& files, const Device& loaded_on,
@@ -46,6 +65,7 @@ struct Setup {
   size_t used_bytes;
   std::string kv;
   MemoryPlan plan;
+  DrafterSetup drafter;
 };
 
 struct TensorGroup {
@@ -61,6 +81,7 @@ struct InfoReport {
   int64_t parameters = 0;
   std::vector<TensorGroup> tensor_types;
   std::vector<OpRoute> ops;
+  std::vector<OpRoute> drafter_ops;
   std::vector<RouteInfo> routes;
 };
 
@@ -75,6 +96,14 @@ struct BenchCase {
   const char* kind_name() const { return kind == Kind::kPrefill ? "prefill" : "decode"; }
 };
 
+// The mean round of a decode case with a drafter.
+struct BenchRound {
+  PhaseSeconds phases;
+  double host_seconds = 0;  // what the phases leave of the round as the host sees it
+  double drafted = 0;       // in each lane
+  double tokens = 0;        // in each lane
+};
+
 struct BenchResult : BenchCase {
   std::vector<double> samples;  // tokens a second, of each timed run
   double tokens_per_second = 0;
@@ -82,8 +111,10 @@ struct BenchResult : BenchCase {
   int step_launches = 0;
   size_t step_bytes = 0;
   double bandwidth_share = 0;
-  std::string digest;
-  std::string lane_0_digest;
+  std::optional<BenchRound> round;
+  // Absent where acceptance is forced, since the tokens are not the model's.
+  std::optional<std::string> digest;
+  std::optional<std::string> lane_0_digest;
 };
 
 struct BenchReport {
@@ -92,9 +123,32 @@ struct BenchReport {
   std::vector<BenchResult> results;
 };
 
+struct CheckResult {
+  std::string name;
+  bool drafts = false;
+  int drafted = 0;
+  int accepted = 0;
+  std::optional<Difference> difference;
+
+  // No reply went on from a draft, which is where most could go wrong.
+  bool weak() const { return drafts && accepted == 0; }
+};
+
+struct VerifyReport {
+  std::string path;
+  std::string device;
+  std::vector<std::string> requests;  // their names
+  int reply_tokens = 0;
+  std::optional<int> forced;
+  std::vector<CheckResult> checks;
+
+  bool same() const;
+};
+
 // The lines that `info`, `bench` and `serve` begin with: each a name and its text.
 std::vector<std::vector<std::string>> setup_table(const Setup& setup);
 void print_setup(const Setup& setup);
+void print_text(const BenchReport& report);
 
 // One object on one line of standard output.
 void print_json(const TokenizeReport& report);
@@ -102,5 +156,6 @@ void print_json(const RunReport& report);
 void print_json(const InfoReport& report);
 void print_json(const BenchReport& report);
 void print_json(const LoadReport& report);
+void print_json(const VerifyReport& report);
 
 }  // namespace lockstep::cli

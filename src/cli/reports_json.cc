@@ -20,6 +20,11 @@ Json array_of(const Range& items, const Convert& convert) {
   return array;
 }
 
+template <class T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
 const char* finish_name(FinishReason reason) {
   if (reason == FinishReason::kCancelled) return "cancelled";
   return reason == FinishReason::kLength || reason == FinishReason::kContext ? "length" : "stop";
@@ -29,6 +34,21 @@ Json alternatives(const Draw& draw, int count) {
   return array_of(std::span(draw.top).first(count), [](const TokenValue& entry) {
     return Json{{"token", entry.token}, {"logprob", entry.value}};
   });
+}
+
+Json drafter_object(const DrafterSetup& drafter) {
+  const DraftOptions& options = drafter.options;
+  return {{"name", drafter.name},
+          {"model", drafter.path.empty() ? Json() : Json(drafter.path)},
+          {"width", options.width == 0 ? Json("auto") : Json(options.width)},
+          {"branches", options.branches},
+          {"lookup", options.lookup},
+          {"weight_bytes", drafter.weight_bytes},
+          {"kv_bytes", drafter.kv_bytes}};
+}
+
+Json op_object(const OpRoute& op) {
+  return {{"op", op.op}, {"route", op.route}, {"count", op.count}};
 }
 
 Json setup_object(const Setup& setup) {
@@ -48,7 +68,8 @@ Json setup_object(const Setup& setup) {
             {"state_bytes", plan.state_bytes},
             {"kv_bytes", plan.kv_bytes},
             {"working_bytes", plan.working_bytes},
-            {"total_bytes", plan.total_bytes()}}}};
+            {"total_bytes", plan.total_bytes()}}},
+          {"drafter", drafter_object(setup.drafter)}};
 }
 
 Json sizes_object(const ModelConfig& config) {
@@ -72,24 +93,34 @@ Json sizes_object(const ModelConfig& config) {
   return sizes;
 }
 
-Json result_object(const BenchResult& result) {
+Json round_object(const BenchResult& result) {
+  if (!result.round) return nullptr;
+  const BenchRound& round = *result.round;
+  return {{"ms", result.step_seconds * 1000},
+          {"draft_ms", round.phases.draft * 1000},
+          {"verify_ms", round.phases.verify * 1000},
+          {"commit_ms", round.phases.commit * 1000},
+          {"host_ms", round.host_seconds * 1000},
+          {"launches", result.step_launches},
+          {"drafted", round.drafted},
+          {"tokens", round.tokens}};
+}
+
+Json result_object(const BenchResult& result, bool forced) {
   return {{"kind", result.kind_name()},
           {"length", result.length},
           {"depth", result.depth},
           {"lanes", result.lanes},
           {"tokens_per_second", result.tokens_per_second},
+          {"forced", forced && result.round},
           {"samples", result.samples},
           {"ms_per_step", result.step_seconds * 1000},
           {"launches_per_step", result.step_launches},
           {"bytes_per_step", result.step_bytes},
           {"bandwidth_share", result.bandwidth_share},
-          {"digest", result.digest},
-          {"lane_0_digest", result.lane_0_digest}};
-}
-
-template <class T>
-Json or_null(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
+          {"round", round_object(result)},
+          {"digest", or_null(result.digest)},
+          {"lane_0_digest", or_null(result.lane_0_digest)}};
 }
 
 Json milliseconds(const std::optional<Percentiles>& seconds) {
@@ -109,6 +140,24 @@ Json load_object(const LoadResult& result) {
           {"digest", or_null(result.digest)}};
 }
 
+Json difference_object(const std::optional<Difference>& difference) {
+  if (!difference) return nullptr;
+  return {{"request", difference->request},
+          {"position", difference->position},
+          {"field", difference->field},
+          {"expected", difference->expected},
+          {"actual", difference->actual}};
+}
+
+Json check_object(const CheckResult& check) {
+  return {{"name", check.name},
+          {"same", !check.difference},
+          {"drafted_tokens", check.drafted},
+          {"accepted_tokens", check.accepted},
+          {"weak", check.weak()},
+          {"difference", difference_object(check.difference)}};
+}
+
 }  // namespace
 
 void print_json(const TokenizeReport& report) {
@@ -125,6 +174,8 @@ void print_json(const RunReport& report) {
               {"finish_reason", finish_name(report.end.reason)},
               {"seed", report.end.seed},
               {"rounds", report.end.rounds},
+              {"drafted_tokens", report.end.drafted},
+              {"accepted_tokens", report.end.accepted},
               {"timings",
                {{"load_seconds", report.load_seconds},
                 {"prefill_seconds", report.prefill_seconds},
@@ -149,9 +200,8 @@ void print_json(const InfoReport& report) {
                 {"parameters", group.values},
                 {"bytes", group.bytes}};
   });
-  object["ops"] = array_of(report.ops, [](const OpRoute& op) {
-    return Json{{"op", op.op}, {"route", op.route}, {"count", op.count}};
-  });
+  object["ops"] = array_of(report.ops, op_object);
+  object["drafter"]["ops"] = array_of(report.drafter_ops, op_object);
   object["routes"] = array_of(report.routes, [](const RouteInfo& route) {
     return Json{{"name", route.name}, {"usable", route.usable}, {"summary", route.summary}};
   });
@@ -161,7 +211,11 @@ void print_json(const InfoReport& report) {
 void print_json(const BenchReport& report) {
   Json object = setup_object(report.setup);
   object["bandwidth_bytes_per_second"] = report.bandwidth;
-  object["results"] = array_of(report.results, result_object);
+  const std::optional<int> forced = report.setup.drafter.options.forced;
+  object["forced_accepted"] = or_null(forced);
+  object["results"] = array_of(report.results, [&](const BenchResult& result) {
+    return result_object(result, forced.has_value());
+  });
   print_object(object);
 }
 
@@ -173,6 +227,17 @@ void print_json(const LoadReport& report) {
                 {"reply_tokens", report.plan.reply_tokens},
                 {"same_output", or_null(report.same_output())},
                 {"results", array_of(report.results, load_object)}});
+}
+
+void print_json(const VerifyReport& report) {
+  print_object({{"version", LOCKSTEP_VERSION},
+                {"model", report.path},
+                {"device", report.device},
+                {"requests", report.requests},
+                {"reply_tokens", report.reply_tokens},
+                {"forced_accepted", or_null(report.forced)},
+                {"same", report.same()},
+                {"checks", array_of(report.checks, check_object)}});
 }
 
 }  // namespace lockstep::cli

@@ -101,9 +101,11 @@ class Session {
   }
 
   LoadedEngine load() const {
-    EngineOptions options = engine_options(settings_);
+    EngineOptions options = engine_options(settings_, files_);
     options.tokens = model_.tokenizer().size();
-    return {settings_, *device_, *files_.checkpoint, options};
+    LoadedEngine loaded(settings_, *device_, *files_.checkpoint, options);
+    log::info("drafter: {}", DrafterSetup(settings_, files_, *device_, loaded).text());
+    return loaded;
   }
 
   // A message that is refused leaves the conversation as it was.

@@ -48,9 +48,10 @@ server::HttpServer::Options http_options(const Settings::Serve& serve) {
           .drain_timeout = std::chrono::seconds(serve.drain_timeout)};
 }
 
-EngineOptions serving_options(const Settings& settings, const ChatModel& chat) {
+EngineOptions serving_options(const Settings& settings, const ModelFiles& files,
+                              const ChatModel& chat) {
   const bool gpu = settings.device != DeviceKind::kCpu && !cuda::why_unavailable();
-  EngineOptions options = engine_options(settings);
+  EngineOptions options = engine_options(settings, files);
   options.lanes = settings.serve.lanes.value_or(gpu ? 16 : 4);
   options.kv_memory = settings.serve.kv_memory;
   options.swap_memory = settings.serve.swap_memory.value_or(gpu ? cpu::available_memory() / 4 : 0);
@@ -90,7 +91,8 @@ Exit serve(const Settings& settings) {
   const std::unique_ptr<Device> device = open_device(settings);
   const ModelFiles files(settings);
   const ChatModel chat(*files.checkpoint);
-  const LoadedEngine loaded(settings, *device, *files.checkpoint, serving_options(settings, chat));
+  const LoadedEngine loaded(settings, *device, *files.checkpoint,
+                            serving_options(settings, files, chat));
   log_plan(Setup(settings, files, *device, loaded));
 
   server::ServerOptions options;

@@ -7,6 +7,7 @@
 #include "cli/values.h"
 #include "engine/options.h"
 #include "ops/sampler.h"
+#include "ops/tree.h"
 
 namespace lockstep::cli {
 namespace {
@@ -27,6 +28,11 @@ T read(const ValueKind<T>& kind, std::string_view text, std::string_view source)
 template <class Member>
 Member& member_of(Settings& settings, Member Settings::* member) {
   return settings.*member;
+}
+
+template <class Member>
+Member& member_of(Settings& settings, Member Settings::Draft::* member) {
+  return settings.draft.*member;
 }
 
 template <class Member>
@@ -97,21 +103,25 @@ Field log_level(log::Level level) {
 
 std::vector<Setting> make_table() {
   using S = Settings;
-  constexpr unsigned kLoaders = kRun | kServe | kBench | kInfo;
+  constexpr unsigned kLoaders = kRun | kServe | kBench | kInfo | kVerify;
   const auto devices = choice<DeviceKind>(
       {{"auto", DeviceKind::kAuto}, {"cpu", DeviceKind::kCpu}, {"cuda", DeviceKind::kCuda}});
   const auto kv_formats = choice<KvFormat>({{"f16", KvFormat::kF16}, {"q8", KvFormat::kQ8}});
   const auto quants = choice<DType>({{"q8_0", DType::kQ8_0}, {"iq4_xs", DType::kIQ4_XS}});
+  const auto draft_quants = choice<std::optional<DType>>(
+      {{"q8_0", DType::kQ8_0}, {"iq4_xs", DType::kIQ4_XS}, {"none", std::nullopt}});
   return {
-      {"prompt-file", kRun | kTokenize, one(&S::prompt_file, file_name()),
+      {"prompt-file", kRun | kTokenize | kVerify, one(&S::prompt_file, file_name()),
        "Read the text from a UTF-8 file; - is standard input"},
-      {"raw", kRun | kTokenize, toggle(&S::raw),
+      {"raw", kRun | kTokenize | kVerify, toggle(&S::raw),
        "Use no chat template, and read control tokens in the text as such"},
       {"system", kRun, one(&S::system, any_text()), "The system message"},
       {"think", kRun, one(&S::think, on_or_off()),
        "Whether the model thinks first (default: its own)"},
       {"max-tokens", kRun, one(&S::max_tokens, whole_number(1, kMostTokens)),
        "The longest reply (default: until the context is full)"},
+      {"max-tokens", kVerify, one(&S::max_tokens, whole_number(1, kMostTokens)),
+       "The length of each reply (default: 48)"},
       {"stop", kRun, repeated(&S::stop, some_text()),
        "End the reply before this text; may be repeated"},
 
@@ -138,7 +148,7 @@ std::vector<Setting> make_table() {
       {"prefill", kEitherBench, listed(&S::Bench::prefill, whole_number(0, kMostTokens)),
        "Prompt tokens to time in each lane; 0 for none (default: 512; with --url, 32)"},
       {"decode", kEitherBench, listed(&S::Bench::decode, whole_number(0, kMostTokens)),
-       "Decode steps to time, or with --url the tokens of a reply; 0 for none (default: 128)"},
+       "Reply tokens to time in each lane; 0 for none (default: 128)"},
       {"depth", kBench, listed(&S::Bench::depth, whole_number(0, kMostTokens)),
        "Tokens that each lane holds before the timing starts (default: 0)"},
       {"lanes", kEitherBench, listed(&S::Bench::lanes, whole_number(1, kMaxLanes)),
@@ -196,7 +206,20 @@ std::vector<Setting> make_table() {
       {"disable-route", kLoaders, listed(&S::disabled_routes, identifier()),
        "Turn off tuned kernels; `lockstep info` lists them"},
 
-      {"json", kRun | kEitherBench | kInfo | kTokenize, toggle(&S::json),
+      {"draft", kLoaders, one(&S::Draft::choice, drafter()),
+       "What guesses ahead, which changes no token (default: auto; for bench, off)"},
+      {"draft-width", kLoaders, one(&S::Draft::width, draft_width()),
+       "Rows that a lane verifies in a round: one, and its guesses (default: auto)"},
+      {"draft-branches", kLoaders, one(&S::Draft::branches, whole_number(0, kMaxDrafts)),
+       "With a fixed width, more rows for the likeliest other guesses (default: 0)"},
+      {"draft-lookup", kLoaders, one(&S::Draft::lookup, on_or_off()),
+       "Add text from the context to a drafter's guesses (default: on if the width is auto)"},
+      {"draft-quant", kLoaders, one(&S::Draft::quant, draft_quants),
+       "Quantise a 16-bit drafter while loading (default: q8_0)"},
+      {"force-accepted", kBench | kVerify, one(&S::Draft::forced, whole_number(0, kMaxDrafts)),
+       "Accept N guesses in each round, right or wrong: the text is then not the model's"},
+
+      {"json", kRun | kEitherBench | kInfo | kVerify | kTokenize, toggle(&S::json),
        "Print the result as one JSON object"},
       {"verbose", kEveryVerb, log_level(log::Level::kDebug), "Log details too"},
       {"quiet", kEveryVerb, log_level(log::Level::kError), "Log errors only"},

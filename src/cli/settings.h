@@ -8,12 +8,18 @@
 
 #include "base/log.h"
 #include "chat/request.h"
+#include "engine/options.h"
 #include "formats/tensor.h"
 #include "ops/attention.h"
 
 namespace lockstep::cli {
 
 enum class DeviceKind { kAuto, kCpu, kCuda };
+
+struct DraftChoice {
+  DrafterKind kind = DrafterKind::kAuto;
+  std::string model;  // of DrafterKind::kModel: a path, or a name on the hub
+};
 
 // All that a user can choose. setting_table.cc names and describes each member.
 struct Settings {
@@ -33,6 +39,15 @@ struct Settings {
   KvFormat kv = KvFormat::kQ8;
   std::optional<DType> quant;
   std::vector<std::string> disabled_routes;
+
+  struct Draft {
+    std::optional<DraftChoice> choice;  // auto, but off for `bench`
+    int width = 0;                      // zero is auto
+    int branches = 0;
+    std::optional<bool> lookup;  // its default depends on the width
+    std::optional<DType> quant = DType::kQ8_0;
+    std::optional<int> forced;
+  } draft;
 
   std::optional<std::string> prompt_file;
   bool raw = false;

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 
+#include "ops/tree.h"
 #include "server/guards.h"
 #include "text/utf8.h"
 
@@ -81,15 +82,20 @@ std::optional<std::string> parse_origin(std::string_view text) {
       origin);
 }
 
-}  // namespace
-
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) {
-    if (c >= 'A' && c <= 'Z') c += 'a' - 'A';
+std::optional<DraftChoice> parse_draft(std::string_view text) {
+  const std::string word = lower_case(trimmed(text));
+  if (word.empty()) return std::nullopt;
+  if (word == "auto") return DraftChoice{DrafterKind::kAuto};
+  if (word == "mtp") return DraftChoice{DrafterKind::kMtp};
+  if (word == "lookup") return DraftChoice{DrafterKind::kLookup};
+  if (word == "none") return DraftChoice{DrafterKind::kOff};
+  if (const std::optional<bool> on = parse_switch(word)) {
+    return DraftChoice{*on ? DrafterKind::kAuto : DrafterKind::kOff};
   }
-  return lower;
+  return DraftChoice{DrafterKind::kModel, std::string(trimmed(text))};
 }
+
+}  // namespace
 
 std::string_view trimmed(std::string_view text) {
   constexpr std::string_view kSpace = " \t\r\n";
@@ -128,6 +134,18 @@ ValueKind<size_t> byte_size_or_zero() {
 }
 
 ValueKind<bool> on_or_off() { return {"on|off", "on or off", parse_switch}; }
+
+ValueKind<DraftChoice> drafter() {
+  return {"auto|mtp|lookup|off|MODEL", "auto, mtp, lookup, off, or a drafter's path or name",
+          parse_draft};
+}
+
+ValueKind<int> draft_width() {
+  const ValueKind<int> rows = whole_number(1, kMaxTreeRows);
+  return {"auto|N", "auto or " + rows.expected, [rows](std::string_view text) {
+            return lower_case(trimmed(text)) == "auto" ? std::optional(0) : rows.parse(text);
+          }};
+}
 
 ValueKind<std::string> any_text() {
   return {"TEXT", "UTF-8 text", [](std::string_view text) { return text_if(is_utf8(text), text); }};

@@ -10,6 +10,9 @@
 #include <utility>
 #include <vector>
 
+#include "base/letter_case.h"
+#include "cli/settings.h"
+
 namespace lockstep::cli {
 
 template <class T>
@@ -19,7 +22,6 @@ struct ValueKind {
   std::function<std::optional<T>(std::string_view)> parse;
 };
 
-std::string lower_case(std::string_view text);
 std::string_view trimmed(std::string_view text);
 
 // The limits are inclusive.
@@ -30,6 +32,9 @@ ValueKind<float> real_number(float least, float most);
 ValueKind<size_t> byte_size();
 ValueKind<size_t> byte_size_or_zero();
 ValueKind<bool> on_or_off();
+ValueKind<DraftChoice> drafter();
+// "auto" is zero.
+ValueKind<int> draft_width();
 ValueKind<std::string> any_text();
 ValueKind<std::string> some_text();
 ValueKind<std::string> file_name();

@@ -25,6 +25,7 @@ Exit serve(const Settings& settings);
 Exit bench(const Settings& settings);
 Exit bench_url(const Settings& settings);  // what bench() does with --url
 Exit info(const Settings& settings);
+Exit verify(const Settings& settings);
 Exit pull(const Settings& settings);
 Exit tokenize(const Settings& settings);
 
@@ -37,6 +38,7 @@ enum VerbBits : unsigned {
   kTokenize = 1U << 4,
   kServe = 1U << 5,
   kBenchUrl = 1U << 6,
+  kVerify = 1U << 7,
   kEitherBench = kBench | kBenchUrl,
   kEveryVerb = ~0U,
 };
@@ -54,6 +56,7 @@ inline constexpr Verb kVerbs[] = {
     {"serve", kServe, serve, "Answer many clients over HTTP"},
     {"bench", kEitherBench, bench, "Measure prefill and decode, or a server under load"},
     {"info", kInfo, info, "Describe a model, its memory plan and the route of each op"},
+    {"verify", kVerify, verify, "Check that batching and drafts change no bit of a reply"},
     {"pull", kPull, pull, "Download a model and print its path"},
     {"tokenize", kTokenize, tokenize, "Print the token ids of a text", "TEXT"},
 };

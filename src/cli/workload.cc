@@ -32,12 +32,16 @@ class Workload::Sequence final : public Listener {
     return true;
   }
 
+  void on_round(int drafted, int /*accepted*/) override { drafted_in_step = drafted; }
   void on_failure(std::string_view cause) override { failure = cause; }
-  void on_finish(Finish /*reason*/, int /*rounds*/) override {}
+  void on_finish(Finish /*reason*/, int /*rounds*/) override { ended = true; }
 
   Engine::RequestId id = 0;
   int position = 0;  // tokens that the model has read
   int position_before_step = 0;
+  int position_before_run = 0;
+  int drafted_in_step = 0;
+  bool ended = false;
   std::vector<Token> reply;
   std::optional<std::string> failure;
 };
@@ -64,13 +68,29 @@ Sample Workload::prefill(int depth) {
   return sample;
 }
 
-Sample Workload::decode(int steps) {
+Sample Workload::decode(int tokens) {
+  for (const auto& sequence : sequences_) sequence->position_before_run = sequence->position;
+  const auto done = [tokens](const auto& sequence) {
+    return sequence->position - sequence->position_before_run >= tokens;
+  };
   Sample sample;
-  for (int i = 0; i < steps && !engine_.idle(); ++i) step(0, sample);
-  if (sample.tokens != static_cast<double>(sequences_.size()) * steps) {
-    fail("a lane ended before the timed steps did");
+  while (std::ranges::none_of(sequences_, done)) {
+    if (std::ranges::any_of(sequences_, &Sequence::ended)) {
+      fail("a lane ended before the timed steps did");
+    }
+    step(0, sample);
   }
   return sample;
+}
+
+void Workload::reach(int tokens) {
+  Sample untimed;
+  for (const auto& sequence : sequences_) {
+    while (std::ssize(sequence->reply) < tokens) {
+      if (sequence->ended) fail("a lane ended before its reply did");
+      step(0, untimed);
+    }
+  }
 }
 
 std::string Workload::digest(int lanes, int tokens) const {
@@ -86,7 +106,8 @@ void Workload::step(int depth, Sample& sample) {
   const Stopwatch watch;
   engine_.step();
   const double seconds = watch.seconds();
-  if (const EngineStats stats = engine_.stats(); stats.queued + stats.stalled > 0) {
+  const EngineStats stats = engine_.stats();
+  if (stats.queued + stats.stalled > 0) {
     fail("{} lanes of this length do not fit in memory together; lower --lanes or --depth",
          sequences_.size());
   }
@@ -94,6 +115,7 @@ void Workload::step(int depth, Sample& sample) {
   int rows = 0;
   int timed_rows = 0;
   int lanes = 0;
+  int drafted = 0;
   double positions = 0;
   for (const auto& sequence : sequences_) {
     if (const auto& cause = sequence->failure) fail("{}", *cause);
@@ -102,6 +124,7 @@ void Workload::step(int depth, Sample& sample) {
     rows += sequence->position - from;
     timed_rows += std::max(0, sequence->position - std::max(from, depth));
     ++lanes;
+    drafted += sequence->drafted_in_step;
     positions += sequence->position;
   }
   if (timed_rows == 0) return;
@@ -112,6 +135,10 @@ void Workload::step(int depth, Sample& sample) {
   sample.launches += share * engine_.backend().launches();
   sample.lanes += share * lanes;
   sample.positions += share * positions;
+  sample.drafted += share * drafted;
+  sample.phases.verify += share * stats.last_step.verify;
+  sample.phases.commit += share * stats.last_step.commit;
+  sample.phases.draft += share * stats.last_step.draft;
 }
 
 }  // namespace lockstep::cli

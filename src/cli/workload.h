@@ -18,6 +18,8 @@ struct Sample {
   double launches = 0;
   double lanes = 0;      // that ran in each step
   double positions = 0;  // that those lanes held after it
+  double drafted = 0;
+  PhaseSeconds phases;
 
   double tokens_per_second() const { return tokens / seconds; }
 };
@@ -35,8 +37,10 @@ class Workload {
   // Reads the prompts, and times what lies past `depth` in each. A step that crosses that depth
   // counts by the share of its rows that are past it.
   Sample prefill(int depth);
-  // Times steps in which every lane decodes, after prefill().
-  Sample decode(int steps);
+  // After prefill(), times steps in which every lane decodes, until one has `tokens` more.
+  Sample decode(int tokens);
+  // Steps, untimed, until every reply has `tokens`: with drafts, some lanes lag.
+  void reach(int tokens);
 
   // Of the first `tokens` of the replies of the first `lanes`.
   std::string digest(int lanes, int tokens) const;

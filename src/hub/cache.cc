@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/letter_case.h"
 #include "base/log.h"
 #include "hub/names.h"
 #include "hub/open_file.h"

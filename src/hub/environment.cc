@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "base/error.h"
+#include "base/letter_case.h"
 #include "hub/names.h"
 
 namespace lockstep::hub {

@@ -60,9 +60,11 @@ fs::path pull_online(const Environment& environment, const ModelName& name,
 
 bool is_model_name(std::string_view text) { return parse_model_name(text).has_value(); }
 
-fs::path pull(std::string_view name, const OnProgress& on_progress) try {
-  const auto parsed = parse_model_name(name);
+fs::path pull(std::string_view name, const OnProgress& on_progress,
+              std::string_view preferred_quant) try {
+  auto parsed = parse_model_name(name);
   if (!parsed) fail("'{}' is not of the form owner/repo or owner/repo:QUANT", log::printable(name));
+  parsed->preferred_quant = preferred_quant;
   const Environment environment = read_environment();
   if (!environment.offline) return pull_online(environment, *parsed, on_progress);
   if (auto cached = find_cached(environment, *parsed)) return *cached;

@@ -34,6 +34,9 @@ bool is_model_name(std::string_view text);
 // Returns the folder of a safetensors model or the first part of a GGUF one, after downloading
 // what the cache lacks. A complete cached copy serves when the hub cannot be asked. Follows
 // HF_HUB_CACHE, HF_HOME, XDG_CACHE_HOME, HF_ENDPOINT, HF_TOKEN, HF_TOKEN_PATH and HF_HUB_OFFLINE.
-std::filesystem::path pull(std::string_view name, const OnProgress& on_progress = {});
+// Where the name has no quant and the repository has several, `preferred_quant` comes before the
+// usual ones.
+std::filesystem::path pull(std::string_view name, const OnProgress& on_progress = {},
+                           std::string_view preferred_quant = {});
 
 }  // namespace lockstep::hub

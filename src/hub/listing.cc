@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/letter_case.h"
 #include "base/log.h"
 #include "base/mapped_file.h"
 #include "base/units.h"

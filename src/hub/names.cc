@@ -46,14 +46,6 @@ bool is_safe_path(std::string_view path) {
          std::ranges::none_of(path, [](unsigned char byte) { return std::iscntrl(byte) != 0; });
 }
 
-std::string upper_case(std::string_view text) {
-  std::string result(text);
-  for (char& byte : result) {
-    if (byte >= 'a' && byte <= 'z') byte -= 'a' - 'A';
-  }
-  return result;
-}
-
 std::string trimmed(std::string_view text) {
   constexpr std::string_view kSpaces = " \t\r\n";
   if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/letter_case.h"
 #include "base/log.h"
 #include "hub/listing.h"
 
@@ -88,7 +89,8 @@ const Gguf& choose_gguf(const ModelName& name, const std::vector<Gguf>& models) 
   if (name.quant.empty() && models.size() == 1 && !models[0].quant.starts_with("UD-")) {
     return models[0];
   }
-  const std::vector<std::string> defaults = {"IQ4_XS", "Q4_K_M", "Q8_0"};
+  std::vector<std::string> defaults = {"IQ4_XS", "Q4_K_M", "Q8_0"};
+  if (!name.preferred_quant.empty()) defaults.insert(defaults.begin(), name.preferred_quant);
   for (const std::string& wanted : name.quant.empty() ? defaults : std::vector{name.quant}) {
     if (const Gguf* model = find_gguf(models, wanted)) return *model;
   }

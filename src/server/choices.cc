@@ -39,7 +39,9 @@ class Response {
   void add(const ReplyEvent& event) {
     Choice& choice = choices_[event.reply];
     choice.writer->add(event);
-    if (event.kind == ReplyEvent::Kind::kEnd) choice.end = event.end;
+    if (event.kind != ReplyEvent::Kind::kEnd) return;
+    choice.end = event.end;
+    ++ended_;
   }
 
   size_t first_unfinished() const {
@@ -60,27 +62,34 @@ class Response {
     }
     JsonObject response = head_;
     response.add("choices", taken);
+    if (ended_ == size()) {
+      response.add("draft", draft_counts(total(&ReplyEnd::drafted), total(&ReplyEnd::accepted)));
+    }
     return response;
   }
 
-  // Once every choice has ended.
+  // Once every choice has ended. Drafts stay out of it: OpenAI's rejected_prediction_tokens are a
+  // part of completion_tokens, and ours are not.
   JsonObject usage() const {
-    size_t tokens = 0;
-    size_t reasoning_tokens = 0;
-    for (const Choice& choice : choices_) {
-      tokens += choice.end->tokens;
-      reasoning_tokens += choice.end->reasoning_tokens;
-    }
+    const size_t tokens = total(&ReplyEnd::tokens);
+    const JsonObject details = {{"reasoning_tokens", total(&ReplyEnd::reasoning_tokens)}};
     return {{"prompt_tokens", prompt_tokens_},
             {"completion_tokens", tokens},
             {"total_tokens", prompt_tokens_ + tokens},
             {"prompt_tokens_details", JsonObject{{"cached_tokens", 0}}},
-            {"completion_tokens_details", JsonObject{{"reasoning_tokens", reasoning_tokens}}}};
+            {"completion_tokens_details", details}};
   }
 
  private:
+  size_t total(int ReplyEnd::* count) const {
+    size_t sum = 0;
+    for (const Choice& choice : choices_) sum += (*choice.end).*count;
+    return sum;
+  }
+
   bool streamed_;
   std::vector<Choice> choices_;
+  size_t ended_ = 0;
   size_t prompt_tokens_;
   bool one_seed_;  // false for several prompts without a given seed, each of which draws its own
   JsonObject head_;

@@ -44,14 +44,16 @@ JsonObject with_stop(JsonObject object, const ReplyEnd* end) {
 }
 
 JsonObject message(const Heading& heading, const JsonArray& content, const ReplyEnd* end) {
-  return with_stop({{"id", fresh_id("msg_")},
-                    {"type", "message"},
-                    {"role", "assistant"},
-                    {"model", heading.model},
-                    {"content", content},
-                    {"usage", usage(heading, end != nullptr ? *end : ReplyEnd())},
-                    {"seed", heading.seed}},
-                   end);
+  JsonObject object = with_stop({{"id", fresh_id("msg_")},
+                                 {"type", "message"},
+                                 {"role", "assistant"},
+                                 {"model", heading.model},
+                                 {"content", content},
+                                 {"usage", usage(heading, end != nullptr ? *end : ReplyEnd())},
+                                 {"seed", heading.seed}},
+                                end);
+  if (end != nullptr) object.add("draft", draft_counts(end->drafted, end->accepted));
+  return object;
 }
 
 JsonObject thinking_block(std::string_view text, std::string_view signature) {
@@ -92,8 +94,9 @@ class MessageStream {
       send_delta({{"type", "text_delta"}, {"text", event.text}});
     } else if (event.kind == Kind::kEnd) {
       close_block();
-      send("message_delta",
-           {{"delta", with_stop({}, &event.end)}, {"usage", usage(heading_, event.end)}});
+      send("message_delta", {{"delta", with_stop({}, &event.end)},
+                             {"usage", usage(heading_, event.end)},
+                             {"draft", draft_counts(event.end.drafted, event.end.accepted)}});
       send("message_stop", {});
     } else if (event.kind == Kind::kKeepAlive) {
       send("ping", {});

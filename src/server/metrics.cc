@@ -59,6 +59,9 @@ std::string Metrics::text(const EngineStats& engine) const {
   out += scalar("steps_total", engine.total_steps, "Passes of the model.");
   out += scalar("prompt_tokens_total", engine.total_prompt_tokens, "Prompt tokens read.");
   out += scalar("generated_tokens_total", engine.total_generated_tokens, "Tokens generated.");
+  out += scalar("drafted_tokens_total", engine.total_drafted_tokens, "Guesses that were verified.");
+  out += scalar("accepted_tokens_total", engine.total_accepted_tokens,
+                "Guesses that became generated tokens.");
   out += heading("requests_total", "counter", "Finished requests; 499 means that the client left.");
   for (const auto& [labels, count] : requests) {
     out += fmt::format("lockstep_requests_total{{route=\"{}\",status=\"{}\"}} {}\n", labels.first,

@@ -101,7 +101,8 @@ class Response {
         {"output_tokens", end.tokens},
         {"output_tokens_details", JsonObject{{"reasoning_tokens", end.reasoning_tokens}}},
         {"total_tokens", prompt_tokens_ + static_cast<size_t>(end.tokens)}};
-    return snapshot(status_after(end), usage, nullptr);
+    return snapshot(status_after(end), usage, nullptr)
+        .add("draft", draft_counts(end.drafted, end.accepted));
   }
 
  private:

@@ -219,6 +219,10 @@ std::string model_named(const Field& root, const Service& service) {
   return name;
 }
 
+JsonObject draft_counts(size_t drafted, size_t accepted) {
+  return {{"drafted_tokens", drafted}, {"accepted_tokens", accepted}};
+}
+
 std::string fresh_id(std::string_view prefix) {
   constexpr std::string_view kSymbols =
       "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";

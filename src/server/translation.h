@@ -60,6 +60,9 @@ void require_plain_text(const Field& format);
 // The request's own `model`, or else the server's name for it.
 std::string model_named(const Field& root, const Service& service);
 
+// The `draft` of a finished response, which stands beside its `seed`.
+JsonObject draft_counts(size_t drafted, size_t accepted);
+
 // The prefix, then 24 random letters and digits.
 std::string fresh_id(std::string_view prefix);
 int64_t unix_time();
