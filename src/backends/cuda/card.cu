@@ -4,6 +4,7 @@
 #include "backends/cuda/card.h"
 #include "backends/cuda/hopper.cuh"
 #include "backends/cuda/runtime.h"
+#include "ops/sampler.h"
 
 namespace lockstep::cuda {
 namespace {
