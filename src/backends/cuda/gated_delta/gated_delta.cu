@@ -7,7 +7,48 @@ namespace lockstep::cuda {
 namespace gated_delta {
 namespace {
 
-// A thread has one channel of each part, and one column of the state, which lies as [key][value].
+// A thread's part of a head: one channel of each part, and one column of the state, which lies as
+// [key][value].
+struct Column {
+  float state[kSize]{};
+  float3 past[kZ]{};
+
+  // What the slot keeps, followed by a logged path.
+  __device__ void load(const Layer& layer, int slot, RowSet path) {
+    const HeadMemory& memory = layer.memory(slot, blockIdx.x);
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) state[i] = memory.state[i * kSize + threadIdx.x];
+#pragma unroll
+    for (int part = 0; part < kZ; ++part) {
+      const auto inputs = layer.history(slot, blockIdx.x, path, part);
+      past[part] = {inputs[0][threadIdx.x], inputs[1][threadIdx.x], inputs[2][threadIdx.x]};
+    }
+    for (; path != 0; path &= path - 1) {
+      const Transition& logged = layer.log(slot, blockIdx.x)[first_of(path) - 1];
+      apply(logged.decay, logged.k, logged.change[threadIdx.x]);
+    }
+  }
+
+  __device__ void save(HeadMemory& memory) const {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) memory.state[i * kSize + threadIdx.x] = state[i];
+#pragma unroll
+    for (int part = 0; part < kZ; ++part) memory.set_history(part, threadIdx.x, past[part]);
+  }
+
+  __device__ float activate(const Layer& layer, Part part, float m) {
+    const float4 taps = layer.conv[layer.column(part, blockIdx.x) + threadIdx.x];
+    const float sum = convolve(taps, past[part], m);
+    past[part] = {past[part].y, past[part].z, m};
+    return silu(sum);
+  }
+
+  __device__ void apply(float decay, const float* k, float change) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) state[i] = next_state(decay, state[i], k[i], change);
+  }
+};
+
 __global__ void __launch_bounds__(kSize)
     portable_kernel(Layer layer, DeviceStep step, RowsView in, OperandView out) {
   __shared__ float q[kSize], k[kSize], outputs[kSize];
@@ -18,22 +59,19 @@ __global__ void __launch_bounds__(kSize)
   const int head = blockIdx.x;
   const int index = threadIdx.x;
 
-  HeadMemory& memory = layer.memory(lane.slot, head);
-  float state[kSize];
-#pragma unroll
-  for (int i = 0; i < kSize; ++i) {
-    state[i] = lane.position == 0 ? 0 : memory.state[i * kSize + index];
-  }
-  Convolution convolutions[kZ];
-  for (int part = 0; part < kZ; ++part) convolutions[part] = {layer, lane, head, part, index};
+  Column column;
   const DecayGate decay(layer, head);
-
-  for (int row = lane.first_row; row < lane.first_row + lane.rows; ++row) {
-    const float* inputs = in.row(row);
-    const auto input = [&](Part part) { return inputs[layer.column(part, head) + index]; };
-    q[index] = silu(convolutions[kQ].next(input(kQ)));
-    k[index] = silu(convolutions[kK].next(input(kK)));
-    const float v = silu(convolutions[kV].next(input(kV)));
+  const int committed = lane.replying ? 1 : lane.rows;
+  for (int row = 0; row < lane.rows; ++row) {
+    const bool draft = row >= committed;
+    if (row == 0 ? lane.position > 0 : draft && lane.tree.parent(row) != row - 1) {
+      column.load(layer, lane.slot, draft ? lane.tree.path(lane.tree.parent(row)) : lane.accepted);
+    }
+    const float* inputs = in.row(lane.first_row + row);
+    const auto input = [&](int part) { return inputs[layer.column(part, head) + index]; };
+    q[index] = column.activate(layer, kQ, input(kQ));
+    k[index] = column.activate(layer, kK, input(kK));
+    const float v = column.activate(layer, kV, input(kV));
     __syncthreads();
 
     float q_dot_q = 0, k_dot_k = 0, k_dot_q = 0, state_dot_q = 0, state_dot_k = 0;
@@ -42,8 +80,8 @@ __global__ void __launch_bounds__(kSize)
       q_dot_q = fmaf(q[i], q[i], q_dot_q);
       k_dot_k = fmaf(k[i], k[i], k_dot_k);
       k_dot_q = fmaf(k[i], q[i], k_dot_q);
-      state_dot_q = fmaf(state[i], q[i], state_dot_q);
-      state_dot_k = fmaf(state[i], k[i], state_dot_k);
+      state_dot_q = fmaf(column.state[i], q[i], state_dot_q);
+      state_dot_k = fmaf(column.state[i], k[i], state_dot_k);
     }
     const Update update{decay(inputs[layer.a_column(head)]), sigmoid(inputs[layer.b_column(head)]),
                         key_scale(k_dot_k), k_dot_q};
@@ -51,19 +89,23 @@ __global__ void __launch_bounds__(kSize)
     outputs[index] = update.output(state_dot_q, change) * query_scale(q_dot_q);
     __syncthreads();
 
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) state[i] = update.state(state[i], k[i], change);
+    column.apply(update.decay, k, change);
+    if (row == committed - 1) column.save(layer.memory(lane.slot, head));
+    if (draft) {
+      Transition& logged = layer.log(lane.slot, head)[row - 1];
+      logged.k[index] = k[index];
+      logged.change[index] = change;
+      for (int part = 0; part < kZ; ++part) logged.inputs[part][index] = input(part);
+      if (index == 0) logged.decay = update.decay;
+    }
+
     float squares = 0;
     for (const float output : outputs) squares = fmaf(output, output, squares);
-    out.store(row, head * kSize + index,
+    out.store(lane.first_row + row, head * kSize + index,
               outputs[index] * output_scale(squares, layer.epsilon) * layer.gain[index] *
                   silu(input(kZ)));
     __syncthreads();
   }
-
-#pragma unroll
-  for (int i = 0; i < kSize; ++i) memory.state[i * kSize + index] = state[i];
-  for (int part = 0; part < kZ; ++part) convolutions[part].save(memory, part, index);
 }
 
 class DeviceGatedDelta final : public GatedDelta {
@@ -76,13 +118,16 @@ class DeviceGatedDelta final : public GatedDelta {
         decay_bias_(spec.decay_bias),
         gain_(spec.norm.gain),
         memories_(size_t(context.capacity().slots) * spec.shape.value_heads),
+        logs_(memories_.size() * context.capacity().drafts),
         layer_{.shape = spec.shape,
                .conv = reinterpret_cast<const float4*>(conv_.data()),
                .decay = decay_.data(),
                .decay_bias = decay_bias_.data(),
                .gain = gain_.data(),
                .epsilon = spec.norm.epsilon,
-               .memories = memories_.data()} {}
+               .memories = memories_.data(),
+               .logs = logs_.data(),
+               .drafts = context.capacity().drafts} {}
 
   std::string_view route() const override {
     return fused_ ? Routes::name(Route::kFusedGdn) : kPortableRoute;
@@ -105,6 +150,7 @@ class DeviceGatedDelta final : public GatedDelta {
   DeviceArray<float> decay_bias_;
   DeviceArray<float> gain_;
   DeviceArray<HeadMemory> memories_;
+  DeviceArray<Transition> logs_;
   Layer layer_;
 };
 

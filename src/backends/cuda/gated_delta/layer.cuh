@@ -1,6 +1,8 @@
 // What the Gated DeltaNet kernels share. Each gives one block to a value head of a lane.
 #pragma once
 
+#include <array>
+
 #include "backends/cuda/activations.cuh"
 #include "backends/cuda/context.h"
 #include "ops/gated_delta.h"
@@ -8,16 +10,35 @@
 namespace lockstep::cuda::gated_delta {
 
 inline constexpr int kSize = GatedDeltaShape::kHeadSize;
+inline constexpr int kPast = GatedDeltaShape::kConvTaps - 1;
 
 // The runs of kSize inputs that a value head reads. All but z pass through the convolution.
 enum Part { kQ, kK, kV, kZ, kParts };
 
 // What a slot keeps for one value head.
 struct alignas(16) HeadMemory {
-  float state[kSize * kSize];                                // in the kernel's own order
-  float history[kZ][GatedDeltaShape::kConvTaps - 1][kSize];  // oldest first
+  float state[kSize * kSize];       // in the kernel's own order
+  float history[kZ][kPast][kSize];  // oldest first
+
+  __device__ void set_history(int part, int index, float3 past) {
+    history[part][0][index] = past.x;
+    history[part][1][index] = past.y;
+    history[part][2][index] = past.z;
+  }
 };
 static_assert(sizeof(HeadMemory) == GatedDeltaShape{1, 1}.slot_bytes());
+
+// What a draft does to a HeadMemory, as it was computed, so that a replay has no sum to take.
+struct alignas(16) Transition {
+  float k[kSize];  // not normalised
+  float change[kSize];
+  float inputs[kZ][kSize];  // of the convolution
+  float decay;
+};
+static_assert(sizeof(Transition) == GatedDeltaShape{1, 1}.log_bytes(1));
+
+__device__ inline int first_of(RowSet rows) { return __ffs(rows) - 1; }
+__device__ inline int last_of(RowSet rows) { return 31 - __clz(rows); }
 
 struct Layer {
   GatedDeltaShape shape;
@@ -27,9 +48,34 @@ struct Layer {
   const float* gain;
   float epsilon;
   HeadMemory* memories;  // [slot][value head]
+  Transition* logs;      // [slot][value head][draft]
+  int drafts;
 
   __device__ HeadMemory& memory(int slot, int head) const {
     return memories[slot * shape.value_heads + head];
+  }
+
+  // Row r of a reply is entry r - 1.
+  __device__ Transition* log(int slot, int head) const {
+    return logs + (slot * shape.value_heads + head) * drafts;
+  }
+
+  // Where a part's last inputs lie, oldest first, once the logged `path` has followed the slot's
+  // own.
+  __device__ std::array<const float*, kPast> history(int slot, int head, RowSet path,
+                                                     int part) const {
+    std::array<const float*, kPast> past;
+    int kept = kPast;
+#pragma unroll
+    for (int tap = kPast - 1; tap >= 0; --tap) {
+      if (path != 0) {
+        past[tap] = log(slot, head)[last_of(path) - 1].inputs[part];
+        path ^= RowSet{1} << last_of(path);
+      } else {
+        past[tap] = memory(slot, head).history[part][--kept];
+      }
+    }
+    return past;
   }
 
   // Where a head's inputs lie in a row.
@@ -75,34 +121,13 @@ class DecayGate {
   float bias_;
 };
 
-// One channel of the convolution, as a window that slides over a lane's rows.
-class Convolution {
- public:
-  Convolution() = default;
-  __device__ Convolution(const Layer& layer, const DeviceLane& lane, int head, int part, int index)
-      : taps_(layer.conv[layer.column(part, head) + index]) {
-    if (lane.position == 0) return;
-    const auto& history = layer.memory(lane.slot, head).history[part];
-    past_ = {history[0][index], history[1][index], history[2][index]};
-  }
+__device__ inline float convolve(float4 taps, float3 past, float m) {
+  return fmaf(taps.w, m, fmaf(taps.z, past.z, fmaf(taps.y, past.y, __fmul_rn(taps.x, past.x))));
+}
 
-  __device__ float next(float m) {
-    const float sum =
-        fmaf(taps_.w, m, fmaf(taps_.z, past_.z, fmaf(taps_.y, past_.y, taps_.x * past_.x)));
-    past_ = {past_.y, past_.z, m};
-    return sum;
-  }
-
-  __device__ void save(HeadMemory& memory, int part, int index) const {
-    memory.history[part][0][index] = past_.x;
-    memory.history[part][1][index] = past_.y;
-    memory.history[part][2][index] = past_.z;
-  }
-
- private:
-  float4 taps_{};
-  float3 past_{};
-};
+__device__ inline float next_state(float decay, float old, float k, float change) {
+  return fmaf(k, change, __fmul_rn(decay, old));
+}
 
 // One row's step of the recurrence, in terms of a q and a k that are not yet normalised. Both
 // products with the state use the old S, so that one pass over it gives them:
@@ -116,9 +141,6 @@ struct alignas(16) Update {
 
   __device__ float change(float v, float state_dot_k) const {
     return __fmul_rn(beta * key_scale, fmaf(-decay * key_scale, state_dot_k, v));
-  }
-  __device__ float state(float old, float k, float change) const {
-    return fmaf(k, change, decay * old);
   }
   __device__ float output(float state_dot_q, float change) const {
     return fmaf(k_dot_q, change, decay * state_dot_q);
