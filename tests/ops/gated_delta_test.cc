@@ -1,190 +1,12 @@
-#include "ops/gated_delta.h"
-
 #include <algorithm>
-#include <array>
-#include <cmath>
-#include <map>
-#include <numeric>
 
-#include "support/targets.h"
-#include "support/values.h"
+#include "gated_delta_fixture.h"
 
-namespace lockstep::testing {
+namespace lockstep::testing::gated_delta {
 namespace {
 
-constexpr int kSize = GatedDeltaShape::kHeadSize;
-constexpr int kTaps = GatedDeltaShape::kConvTaps;
-constexpr Capacity kCapacity{.rows = 256, .outputs = 1, .slots = 40, .context = 512, .pages = 8};
-
-using Values = std::vector<float>;
-
-GatedDeltaSpec random_spec(Random& random, GatedDeltaShape shape) {
-  GatedDeltaSpec spec{shape,
-                      normal_values(random, shape.conv_channels() * kTaps, 0.5F),
-                      normal_values(random, shape.value_heads, 1.5F, -3),
-                      normal_values(random, shape.value_heads),
-                      {normal_values(random, kSize, 0.2F, 1), 1e-6F}};
-  for (float& decay : spec.decay) decay = -std::exp(decay);
-  return spec;
-}
-
-double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
-double softplus(double x) { return std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x))); }
-double squares(const double* head) { return std::inner_product(head, head + kSize, head, 0.0); }
-
-// One sequence by the definition, in FP64.
-class Reference {
- public:
-  explicit Reference(const GatedDeltaSpec& spec)
-      : spec_(&spec), state_(spec.shape.output_width() * kSize) {
-    taps_.fill(Values(spec.shape.conv_channels()));
-  }
-
-  std::vector<double> next(std::span<const float> row) {
-    const GatedDeltaShape& shape = spec_->shape;
-    const std::vector<double> mixed = convolve(row);
-    const float* z = &row[shape.conv_channels()];
-    const float* a = z + shape.output_width();
-    const float* b = a + shape.value_heads;
-    std::vector<double> out(shape.output_width());
-    for (int h = 0; h < shape.value_heads; ++h) {
-      const double* q = &mixed[h % shape.key_heads * kSize];
-      const double* k = q + shape.key_heads * kSize;
-      const double* v = &mixed[(2 * shape.key_heads + h) * kSize];
-      const double decay = std::exp(spec_->decay[h] * softplus(1.0 * a[h] + spec_->decay_bias[h]));
-      double* o = &out[h * kSize];
-      advance(&state_[h * kSize * kSize], q, k, v, decay, sigmoid(b[h]), o);
-      const double root = std::sqrt(squares(o) / kSize + spec_->norm.epsilon);
-      for (int j = 0; j < kSize; ++j) {
-        o[j] *= spec_->norm.gain[j] / root * z[h * kSize + j] * sigmoid(z[h * kSize + j]);
-      }
-    }
-    return out;
-  }
-
- private:
-  static void advance(double* state, const double* q, const double* k, const double* v,
-                      double decay, double beta, double* o) {
-    double delta[kSize] = {};
-    for (int i = 0; i < kSize; ++i) {
-      for (int j = 0; j < kSize; ++j) delta[j] += k[i] * state[i * kSize + j];
-    }
-    for (int j = 0; j < kSize; ++j) delta[j] = beta * (v[j] - decay * delta[j]);
-    for (int i = 0; i < kSize; ++i) {
-      for (int j = 0; j < kSize; ++j) {
-        const double value = decay * state[i * kSize + j] + k[i] * delta[j];
-        state[i * kSize + j] = value;
-        o[j] += q[i] * value;
-      }
-    }
-  }
-
-  std::vector<double> convolve(std::span<const float> row) {
-    std::vector<double> mixed(spec_->shape.conv_channels());
-    std::ranges::rotate(taps_, taps_.begin() + 1);
-    std::ranges::copy(row.first(mixed.size()), taps_.back().begin());
-    for (size_t c = 0; c < mixed.size(); ++c) {
-      for (int j = 0; j < kTaps; ++j) mixed[c] += 1.0 * spec_->conv[c * kTaps + j] * taps_[j][c];
-      mixed[c] *= sigmoid(mixed[c]);
-    }
-    for (int h = 0; h < 2 * spec_->shape.key_heads; ++h) {
-      const double root =
-          std::sqrt((squares(&mixed[h * kSize]) + 1e-6) * (h < spec_->shape.key_heads ? kSize : 1));
-      for (int i = 0; i < kSize; ++i) mixed[h * kSize + i] /= root;
-    }
-    return mixed;
-  }
-
-  const GatedDeltaSpec* spec_;
-  std::vector<double> state_;  // [head][key][value]
-  std::array<Values, kTaps> taps_;
-};
-
-struct Chunk {
-  int slot;
-  int position;
-  Values rows;
-};
-
-// The op, with all that it needs to run.
-class Layer {
- public:
-  Layer(Device& device, const GatedDeltaSpec& spec)
-      : shape_(spec.shape),
-        backend_(device.open(kCapacity)),
-        in_(backend_->make_rows(kCapacity.rows, shape_.input_width())),
-        out_(backend_->make_operand(shape_.output_width())),
-        op_(backend_->make_gated_delta(spec)),
-        program_(
-            backend_->make_program([this](const Step& step) { op_->run(step, *in_, *out_); })) {}
-
-  // The output rows of each chunk.
-  std::vector<Values> run(const std::vector<Chunk>& chunks) {
-    static constexpr std::array<int32_t, kCapacity.pages> kPages{0, 1, 2, 3, 4, 5, 6, 7};
-    Step step;
-    Values rows;
-    for (const Chunk& chunk : chunks) {
-      const int count = static_cast<int>(chunk.rows.size()) / shape_.input_width();
-      step.lanes.push_back(
-          {chunk.slot, chunk.position, step.rows(), count,
-           std::span(kPages).first(divide_up(chunk.position + count, kPageTokens))});
-      step.tokens.resize(step.rows() + count);
-      rows.insert(rows.end(), chunk.rows.begin(), chunk.rows.end());
-    }
-    in_->write(rows);
-    program_->run(step);
-    const Values all = out_->read(step.rows());
-    std::vector<Values> results;
-    for (const Lane& lane : step.lanes) {
-      const auto first = all.begin() + lane.first_row * shape_.output_width();
-      results.emplace_back(first, first + lane.rows * shape_.output_width());
-    }
-    return results;
-  }
-
- private:
-  GatedDeltaShape shape_;
-  std::unique_ptr<Backend> backend_;
-  std::unique_ptr<Rows> in_;
-  std::unique_ptr<Operand> out_;
-  std::unique_ptr<GatedDelta> op_;
-  std::unique_ptr<Program> program_;
-};
-
-class GatedDeltaTest : public DeviceTest {
+class GatedDeltaTest : public Fixture {
  protected:
-  void make(GatedDeltaShape shape) { use(random_spec(random, shape)); }
-  void use(GatedDeltaSpec new_spec) {
-    references_.clear();
-    spec = std::move(new_spec);
-    layer = std::make_unique<Layer>(device(), spec);
-  }
-
-  Values random_rows(int count) { return normal_values(random, count * spec.shape.input_width()); }
-
-  // Runs a step, and compares every row with its sequence's reference.
-  void check(const std::vector<Chunk>& chunks) {
-    // What the operand's rounding allows: 8 bits in blocks of 32, or FP16.
-    const double tolerance = GetParam().cuda ? 5e-4 : 1.3e-2;
-    const size_t in_width = spec.shape.input_width();
-    const size_t out_width = spec.shape.output_width();
-    const std::vector<Values> results = layer->run(chunks);
-    for (size_t lane = 0; lane < chunks.size(); ++lane) {
-      const Chunk& chunk = chunks[lane];
-      if (chunk.position == 0) references_.insert_or_assign(chunk.slot, Reference(spec));
-      for (size_t row = 0; row < chunk.rows.size() / in_width; ++row) {
-        const std::vector<double> expected =
-            references_.at(chunk.slot)
-                .next(std::span(chunk.rows).subspan(row * in_width, in_width));
-        ASSERT_LT(
-            relative_error(std::span(results[lane]).subspan(row * out_width, out_width), expected),
-            tolerance)
-            << spec.shape.value_heads << " heads, lane " << lane << " of " << chunks.size()
-            << ", slot " << chunk.slot << ", position " << chunk.position + row;
-      }
-    }
-  }
-
   // The first slot's sequence takes part in every step. The others pause and start anew at random.
   void check_histories(const std::vector<int>& slots, int steps) {
     std::map<int, int> positions;
@@ -230,13 +52,6 @@ class GatedDeltaTest : public DeviceTest {
     }
     return out;
   }
-
-  Random random{1};
-  GatedDeltaSpec spec;
-  std::unique_ptr<Layer> layer;
-
- private:
-  std::map<int, Reference> references_;
 };
 
 TEST_P(GatedDeltaTest, LanesJoinPauseAndRestart) {
@@ -326,5 +141,186 @@ TEST_P(GatedDeltaTest, LargeBatchesDoNotChangeBits) {
 
 LOCKSTEP_ON_EVERY_TARGET(GatedDeltaTest);
 
+class GatedDeltaDraftTest : public Fixture {
+ protected:
+  enum Growth { kChain, kDepthFirst, kAnyOrder, kGrowths };
+
+  void start(GatedDeltaShape shape, int drafts) {
+    make(shape, drafts);
+    plain_ = std::make_unique<Layer>(device(), spec, 0);
+    sequences_.clear();
+  }
+
+  Tree random_tree(int rows, Growth growth) {
+    Tree tree;
+    for (int row = 1; row < rows && growth != kChain; ++row) {
+      int parent = growth == kAnyOrder ? static_cast<int>(random() % row) : row - 1;
+      while (growth == kDepthFirst && parent > 0 && random() % 5 < 2) parent = tree.parent(parent);
+      tree.set_parent(row, parent);
+    }
+    return tree;
+  }
+
+  // The slot's next chunk, after the path to row `last` of its previous one was accepted.
+  Chunk follow(int slot, int last, int rows, bool replying, Tree tree = {}) {
+    auto& [committed, previous] = sequences_[slot];
+    const RowSet accepted = previous.tree.path(last);
+    if (!previous.rows.empty()) append(committed, previous, last);
+    const int position =
+        committed.empty() ? 0 : committed.back().position + rows_of(committed.back());
+    previous = {slot, position, random_rows(rows), replying, tree, accepted};
+    return previous;
+  }
+
+  int random_last(int slot) {
+    const Chunk& previous = sequences_[slot].previous;
+    return previous.replying ? static_cast<int>(random() % rows_of(previous)) : 0;
+  }
+
+  Chunk random_reply(int slot, int rows) {
+    const int last = random_last(slot);
+    return follow(slot, last, rows, true,
+                  random_tree(rows, static_cast<Growth>(random() % kGrowths)));
+  }
+
+  void restart(int slot) { sequences_.erase(slot); }
+
+  // Decodes the path to each row one token at a time, in an op that knows nothing of drafts.
+  void check_bits(const Chunk& chunk, const Values& result) {
+    const std::vector<Chunk>& committed = sequences_.at(chunk.slot).committed;
+    const int ends = chunk.replying ? rows_of(chunk) : 1;
+    std::vector<std::vector<Chunk>> paths(ends, committed);
+    for (int end = 0; end < ends; ++end) append(paths[end], chunk, end);
+    for (size_t step = 0;; ++step) {
+      std::vector<Chunk> lanes;
+      for (int end = 0; end < ends; ++end) {
+        if (step < paths[end].size()) lanes.emplace_back(paths[end][step]).slot = end;
+      }
+      if (lanes.empty()) return;
+      const std::vector<Values> expected = plain_->run(lanes);
+      for (size_t lane = 0; lane < lanes.size(); ++lane) {
+        const int end = lanes[lane].slot;
+        if (step + 1 < paths[end].size()) continue;
+        ASSERT_TRUE(same_bits(chunk.replying ? output(result, end) : result, expected[lane]))
+            << "slot " << chunk.slot << ", position " << chunk.position << ", row " << end << " of "
+            << rows_of(chunk) << ", path " << chunk.tree.path(end) << ", accepted "
+            << chunk.accepted;
+      }
+    }
+  }
+
+  void verify(const std::vector<Chunk>& chunks) {
+    const std::vector<Values> results = layer->run(chunks);
+    for (size_t lane = 0; lane < chunks.size() && !HasFatalFailure(); ++lane) {
+      SCOPED_TRACE(::testing::Message() << "lane " << lane << " of " << chunks.size());
+      check_definition(chunks[lane], results[lane]);
+      check_bits(chunks[lane], results[lane]);
+    }
+  }
+
+ private:
+  struct Sequence {
+    std::vector<Chunk> committed;  // a reply's rows singly
+    Chunk previous{};
+  };
+
+  // Appends a prompt's chunk, or the rows of a reply's path to `last`.
+  void append(std::vector<Chunk>& chunks, const Chunk& chunk, int last) const {
+    if (!chunk.replying) return chunks.push_back({chunk.slot, chunk.position, chunk.rows});
+    for (RowSet path = chunk.tree.path(last) | 1; path != 0; path &= path - 1) {
+      const int row = std::countr_zero(path);
+      const auto values = input(chunk, row);
+      chunks.push_back({chunk.slot,
+                        chunk.position + chunk.tree.depth(row),
+                        {values.begin(), values.end()},
+                        true});
+    }
+  }
+
+  std::unique_ptr<Layer> plain_;
+  std::map<int, Sequence> sequences_;
+};
+
+// Outputs are rounded, so a wrong last bit in the state shows only in some of many later rows.
+TEST_P(GatedDeltaDraftTest, CommitsPathsOfEveryLength) {
+  start({1, 2}, kMaxDrafts);
+  for (int length = 0; length <= kMaxDrafts && !HasFatalFailure(); ++length) {
+    restart(2);
+    verify({follow(2, 0, 3, false)});
+    verify({follow(2, 0, kMaxTreeRows, true)});
+    verify({follow(2, length, 1, true)});
+    verify({follow(2, 0, 1, true)});
+    verify({follow(2, 0, 100, false)});
+  }
+}
+
+TEST_P(GatedDeltaDraftTest, TreesGiveTheBitsOfPlainDecoding) {
+  start({1, 1}, kMaxDrafts);
+  for (int sequence = 0; sequence < 10 && !HasFatalFailure(); ++sequence) {
+    restart(0);
+    for (int round = 0; round < 6; ++round) verify({random_reply(0, kMaxTreeRows - sequence)});
+    verify({follow(0, random_last(0), 100, false)});
+  }
+}
+
+TEST_P(GatedDeltaDraftTest, LanesVerifyBesidePromptsAndSitOut) {
+  for (const int drafts : {1, 6, kMaxDrafts}) {
+    start({1, 2}, drafts);
+    for (int round = 0; round < 12 && !HasFatalFailure(); ++round) {
+      std::vector<Chunk> chunks;
+      for (const int slot : {39, 38, 0, 1, 17}) {
+        if (slot != 39 && random() % 3 == 0) continue;
+        if (random() % 8 == 0) restart(slot);
+        const int rows = static_cast<int>(random() % (drafts + 1)) + 1;
+        chunks.push_back(random() % 4 == 0 ? follow(slot, random_last(slot), rows, false)
+                                           : random_reply(slot, rows));
+      }
+      std::ranges::shuffle(chunks, random);
+      verify(chunks);
+    }
+  }
+}
+
+TEST_P(GatedDeltaDraftTest, ARejectedDraftLeavesNoTrace) {
+  start({1, 2}, 3);
+  Tree tree;
+  tree.set_parent(3, 0);
+  Chunk chunk = follow(4, 0, 4, true, tree);
+  std::fill_n(chunk.rows.begin() + spec.shape.input_width(), spec.shape.input_width(),
+              std::nanf(""));
+  layer->run({chunk});
+  const Chunk next = follow(4, 3, 20, false);
+  check_bits(next, layer->run({next})[0]);
+}
+
+TEST_P(GatedDeltaDraftTest, LargeRoundsRepeatToTheBit) {
+  const bool cuda = GetParam().cuda;
+  start({16, 48}, kMaxDrafts);
+  for (const int lanes : cuda ? std::vector{1, 4, 16} : std::vector{2}) {
+    std::vector<std::vector<Chunk>> rounds(3);
+    std::vector<std::vector<Values>> results;
+    for (int slot = 0; slot < lanes; ++slot) restart(slot);
+    for (std::vector<Chunk>& round : rounds) {
+      for (int slot = 0; slot < lanes; ++slot) {
+        round.push_back(random_reply(slot, cuda && slot % 2 == 0 ? kMaxTreeRows : 8));
+      }
+      results.push_back(layer->run(round));
+      check_definition(round.back(), results.back().back());
+    }
+    check_bits(rounds.back().back(), results.back().back());
+    for (int repeat = 0; repeat < (cuda ? 20 : 1); ++repeat) {
+      for (size_t round = 0; round < rounds.size(); ++round) {
+        const std::vector<Values> again = layer->run(rounds[round]);
+        for (int lane = 0; lane < lanes; ++lane) {
+          ASSERT_TRUE(same_bits(again[lane], results[round][lane]))
+              << "repeat " << repeat << ", round " << round << ", lane " << lane << " of " << lanes;
+        }
+      }
+    }
+  }
+}
+
+LOCKSTEP_ON_EVERY_TARGET(GatedDeltaDraftTest);
+
 }  // namespace
-}  // namespace lockstep::testing
+}  // namespace lockstep::testing::gated_delta
