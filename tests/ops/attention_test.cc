@@ -6,6 +6,7 @@
 #include <numeric>
 #include <string>
 
+#include "ops/attention_reference.h"
 #include "support/targets.h"
 #include "support/values.h"
 
@@ -14,149 +15,6 @@ namespace {
 
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 constexpr Capacity kCapacity{.rows = 128, .outputs = 1, .slots = 16, .context = 8192, .pages = 96};
-// For queries and probabilities in FP16, where scores deviate by about 1.
-constexpr double kTolerance = 3e-3;
-
-// A gated shape has norms and turns a quarter of a head, as Qwen3.5 does. A plain one is Llama's.
-AttentionSpec make_spec(const AttentionShape& shape) {
-  Random random(shape.head_size);
-  AttentionSpec spec;
-  spec.shape = shape;
-  if (shape.gated) {
-    spec.query_norm = {normal_values(random, shape.head_size, 0.2F, 1), 1e-6F};
-    spec.key_norm = {normal_values(random, shape.head_size, 0.2F, 1), 0.1F};
-  }
-  const int pairs = shape.head_size / (shape.gated ? 8 : 2);
-  for (int i = 0; i < pairs; ++i) {
-    spec.frequencies.push_back(std::pow(shape.gated ? 1e7 : 1e4, -1.0 * i / pairs));
-  }
-  return spec;
-}
-
-// Runs `body` for each shape in each format.
-template <class Body>
-void for_each_spec(std::initializer_list<AttentionShape> shapes, const Body& body) {
-  for (AttentionShape shape : shapes) {
-    for (const KvFormat format : {KvFormat::kF16, KvFormat::kQ8}) {
-      shape.format = format;
-      SCOPED_TRACE(::testing::Message()
-                   << shape.query_heads << "/" << shape.kv_heads << " x " << shape.head_size
-                   << (shape.gated ? " gated" : "") << (format == KvFormat::kQ8 ? " q8" : " f16"));
-      body(make_spec(shape));
-    }
-  }
-}
-
-// The header's definition in FP64.
-class Reference {
- public:
-  Reference(AttentionSpec spec, int pages)
-      : spec_(std::move(spec)),
-        shape_(spec_.shape),
-        keys_(size_t{kPageTokens} * pages * shape_.kv_heads * shape_.head_size),
-        values_(keys_.size()) {}
-
-  void store(const float* row, int position, std::span<const int32_t> pages) {
-    const int size = shape_.head_size;
-    for (int head = 0; head < shape_.kv_heads; ++head) {
-      const float* key = row + shape_.query_heads * shape_.query_stride() + head * size;
-      const float* value = key + shape_.kv_heads * size;
-      const size_t at = offset(pages, position, head);
-      round_into(prepared(key, spec_.key_norm, position), &keys_[at]);
-      round_into({value, value + size}, &values_[at]);
-    }
-  }
-
-  std::vector<double> attend(const float* row, int position, std::span<const int32_t> pages) const {
-    const int size = shape_.head_size;
-    std::vector<double> out(shape_.output_width());
-    for (int head = 0; head < shape_.query_heads; ++head) {
-      const int kv_head = head / (shape_.query_heads / shape_.kv_heads);
-      const float* given = row + head * shape_.query_stride();
-      const std::vector<double> query = prepared(given, spec_.query_norm, position);
-      std::vector<double> weights(position + 1);
-      for (int s = 0; s <= position; ++s) {
-        const float* key = &keys_[offset(pages, s, kv_head)];
-        weights[s] = std::inner_product(query.begin(), query.end(), key, 0.0) / std::sqrt(size);
-      }
-      const double top = std::ranges::max(weights);
-      double sum = 0;
-      for (double& weight : weights) sum += weight = std::exp(weight - top);
-      double* result = &out[head * size];
-      for (int s = 0; s <= position; ++s) {
-        const float* value = &values_[offset(pages, s, kv_head)];
-        const double probability = weights[s] / sum;
-        for (int i = 0; i < size; ++i) result[i] += probability * value[i];
-      }
-      for (int i = 0; shape_.gated && i < size; ++i) result[i] /= 1 + std::exp(-given[size + i]);
-    }
-    return out;
-  }
-
- private:
-  size_t offset(std::span<const int32_t> pages, int position, int head) const {
-    const size_t token =
-        size_t{kPageTokens} * pages[position / kPageTokens] + position % kPageTokens;
-    return (token * shape_.kv_heads + head) * shape_.head_size;
-  }
-
-  std::vector<double> prepared(const float* head, const Norm& norm, int position) const {
-    std::vector<double> x(head, head + shape_.head_size);
-    if (!norm.gain.empty()) {
-      const double mean = std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / x.size();
-      for (size_t i = 0; i < x.size(); ++i) x[i] *= norm.gain[i] / std::sqrt(mean + norm.epsilon);
-    }
-    const size_t pairs = spec_.frequencies.size();
-    for (size_t i = 0; i < pairs; ++i) {
-      const double angle = static_cast<float>(position) * spec_.frequencies[i];
-      const double first = x[i];
-      x[i] = first * std::cos(angle) - x[i + pairs] * std::sin(angle);
-      x[i + pairs] = x[i + pairs] * std::cos(angle) + first * std::sin(angle);
-    }
-    return x;
-  }
-
-  void round_into(const std::vector<double>& x, float* stored) const {
-    const auto to_f16 = [](double value) {
-      return f16_to_float(float_to_f16(static_cast<float>(std::clamp(value, -65504.0, 65504.0))));
-    };
-    if (shape_.format == KvFormat::kF16) {
-      std::ranges::transform(x, stored, to_f16);
-      return;
-    }
-    for (size_t first = 0; first < x.size(); first += kKvGroup) {
-      double largest = 0;
-      for (size_t i = first; i < first + kKvGroup; ++i) largest = std::max(largest, std::abs(x[i]));
-      const float scale = to_f16(largest / 127);
-      for (size_t i = first; i < first + kKvGroup; ++i) {
-        const float code = scale == 0 ? 0 : std::nearbyint(static_cast<float>(x[i]) / scale);
-        stored[i] = scale * std::clamp(code, -127.0F, 127.0F);
-      }
-    }
-  }
-
-  AttentionSpec spec_;
-  AttentionShape shape_;
-  std::vector<float> keys_;
-  std::vector<float> values_;
-};
-
-// Overlapping runs of one pool of normal values, which is much quicker than drawing each.
-std::vector<float> random_rows(Random& random, const AttentionShape& shape, int rows) {
-  constexpr int kPool = 1 << 20;
-  static const std::vector<float> pool = [] {
-    Random pool_random(1);
-    return normal_values(pool_random, kPool);
-  }();
-  const int width = shape.input_width();
-  std::vector<float> values;
-  values.reserve(static_cast<size_t>(rows) * width);
-  for (int row = 0; row < rows; ++row) {
-    const float* first = &pool[random() % (kPool - width)];
-    values.insert(values.end(), first, first + width);
-  }
-  return values;
-}
 
 struct Sequence {
   int start = 0;  // the position of the first input; its pages already hold those before
@@ -202,7 +60,7 @@ class Layer {
   std::vector<int32_t> fill_pages(Random& random, int count) {
     std::vector<int32_t> pages;
     for (int page = 0; page < count; ++page) {
-      Sequence each = sequence(random_rows(random, shape_, kPageTokens));
+      Sequence each = sequence(attention_rows(random, shape_, kPageTokens));
       finish(each);
       pages.push_back(each.pages[0]);
     }
@@ -271,13 +129,14 @@ class Layer {
   }
 
   // Checks the last row and every `stride`th before it.
-  void expect_right(const Sequence& sequence, int stride = 1, double tolerance = kTolerance) {
+  void expect_right(const Sequence& sequence, int stride = 1,
+                    double tolerance = kAttentionTolerance) {
     const size_t width = shape_.output_width();
     for (int row = rows_done(sequence) - 1; row >= 0; row -= stride) {
       const std::vector<double> expected =
           reference_.attend(input(sequence, row), sequence.start + row, sequence.pages);
       const auto got = std::span(sequence.outputs).subspan(row * width, width);
-      ASSERT_LT(relative_error(got, expected), tolerance + 1.25 * operand_error(expected))
+      ASSERT_LT(relative_error(got, expected), tolerance + operand_allowance(*out_, expected))
           << "at position " << sequence.start + row;
     }
   }
@@ -290,17 +149,9 @@ class Layer {
     return &sequence.inputs[static_cast<size_t>(row) * shape_.input_width()];
   }
 
-  // What this back end's operands lose of a row, which is no fault of the attention.
-  double operand_error(const std::vector<double>& row) {
-    out_->write(std::vector<float>(row.begin(), row.end()));
-    const double error = relative_error(out_->read(1), row);
-    EXPECT_LT(error, 0.02);
-    return error;
-  }
-
   AttentionShape shape_;
   Capacity capacity_;
-  Reference reference_;
+  AttentionReference reference_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Attention> attention_;
   std::unique_ptr<Rows> in_;
@@ -328,7 +179,7 @@ class AttentionTest : public DeviceTest {
     std::vector<Sequence> singly;
     singly.reserve(lanes);
     for (const int end : ends) {
-      singly.push_back(layer.sequence(random_rows(random, spec.shape, kPageTokens + 3), past,
+      singly.push_back(layer.sequence(attention_rows(random, spec.shape, kPageTokens + 3), past,
                                       end - kPageTokens));
       layer.step({{&singly.back(), kPageTokens - 3}});
     }
@@ -343,7 +194,7 @@ class AttentionTest : public DeviceTest {
 
     while (layer.rows_left(singly[0]) > 0) layer.step(pieces_of(singly, 1));
     layer.step(pieces_of(chunked, 6));
-    Sequence crowd = layer.sequence(random_rows(random, spec.shape, kCrowdPages * kPageTokens));
+    Sequence crowd = layer.sequence(attention_rows(random, spec.shape, kCrowdPages * kPageTokens));
     std::vector<Piece> pieces = pieces_of(crowded, 6);
     pieces.push_back({&crowd, layer.rows_left(crowd)});
     layer.step(pieces);
@@ -372,7 +223,7 @@ TEST_P(AttentionTest, MatchesTheDefinitionInMixedSteps) {
                   Layer layer(device(), spec);
                   std::vector<Sequence> sequences;
                   for (const int length : {1, 2, 17, 64, 65, 131}) {
-                    sequences.push_back(layer.sequence(random_rows(random, spec.shape, length)));
+                    sequences.push_back(layer.sequence(attention_rows(random, spec.shape, length)));
                   }
                   layer.finish_together(random, sequences, 70);
                   for (const Sequence& sequence : sequences) layer.expect_right(sequence, 3);
@@ -388,7 +239,7 @@ TEST_P(AttentionTest, EachNormAndTheRotationAreOptional) {
     specs[3].frequencies.resize(3);
     for (const AttentionSpec& spec : specs) {
       Layer layer(device(), spec);
-      Sequence sequence = layer.sequence(random_rows(random, spec.shape, 20));
+      Sequence sequence = layer.sequence(attention_rows(random, spec.shape, 20));
       layer.finish(sequence);
       layer.expect_right(sequence);
     }
@@ -409,7 +260,7 @@ TEST_P(AttentionTest, HoldsAtALargeDepth) {
 TEST_P(AttentionTest, IgnoresWhatAnEarlierSequenceLeftInAPage) {
   for_each_spec({{6, 1, 256, true}, {9, 3, 64}, {2, 1, 96}}, [&](const AttentionSpec& spec) {
     Layer layer(device(), spec);
-    const std::vector<float> inputs = random_rows(random, spec.shape, 150);
+    const std::vector<float> inputs = attention_rows(random, spec.shape, 150);
     Sequence clean = layer.sequence(inputs);
     layer.finish(clean);
     layer.expect_right(clean, 7);
@@ -432,7 +283,7 @@ TEST_P(AttentionTest, HoldsForSharpSoftmaxes) {
     constexpr float kSharpness = 32;
     for (float& gain : spec.query_norm.gain) gain *= kSharpness;
     Layer layer(device(), spec);
-    Sequence sequence = layer.sequence(random_rows(random, spec.shape, 300));
+    Sequence sequence = layer.sequence(attention_rows(random, spec.shape, 300));
     layer.finish(sequence);
     layer.expect_right(sequence, 5, kSharpness * 1e-3);
   });
@@ -442,7 +293,7 @@ TEST_P(AttentionTest, StoresZerosAndHugeValuesAsTheFormatSays) {
   for_each_spec({{2, 1, 64}, {2, 1, 32}}, [&](const AttentionSpec& spec) {
     const int width = spec.shape.input_width();
     const int size = spec.shape.head_size;
-    std::vector<float> inputs = random_rows(random, spec.shape, 40);
+    std::vector<float> inputs = attention_rows(random, spec.shape, 40);
     std::fill_n(&inputs[2 * width - 2 * size], 2 * size, 0.0F);
     for (int i = 21 * width - size; i < 21 * width; ++i) inputs[i] *= 1e5F;
     Layer layer(device(), spec);
@@ -455,7 +306,7 @@ TEST_P(AttentionTest, StoresZerosAndHugeValuesAsTheFormatSays) {
 TEST_P(AttentionTest, ARowHasTheSameBitsInAnyStepAtAnyCapacity) {
   for_each_spec(
       {{12, 2, 256, true}, {9, 3, 64}, {2, 2, 128}, {2, 1, 96}}, [&](const AttentionSpec& spec) {
-        const std::vector<float> inputs = random_rows(random, spec.shape, 200);
+        const std::vector<float> inputs = attention_rows(random, spec.shape, 200);
         Layer small(device(), spec,
                     {.rows = 1, .outputs = 1, .slots = 1, .context = 200, .pages = 4});
         Sequence alone = small.sequence(inputs);
@@ -470,7 +321,7 @@ TEST_P(AttentionTest, ARowHasTheSameBitsInAnyStepAtAnyCapacity) {
 
         std::vector<Sequence> crowd{large.sequence(inputs)};
         for (int lane = 1; lane < 32; ++lane) {
-          crowd.push_back(large.sequence(random_rows(random, spec.shape, lane)));
+          crowd.push_back(large.sequence(attention_rows(random, spec.shape, lane)));
         }
         large.finish_together(random, crowd, 40);
         EXPECT_TRUE(same_bits(crowd[0].outputs, alone.outputs));

@@ -59,18 +59,28 @@ class HeadTransformer {
   float2 weights_[kGroups];
 };
 
-// Puts a row's key or value for one KV head into the cache.
+// Writes a query as the walkers multiply it: scores come out in powers of two.
+template <int kGroups>
+__device__ void store_query(const HeadTransformer<kGroups>& transformer,
+                            const typename HeadTransformer<kGroups>::Input& input, half* query) {
+  const float scale = std::numbers::log2e_v<float> / sqrtf(float(kGroups * kKvGroup));
+  float head[kGroups];
+  transformer.apply(input, head);
+#pragma unroll
+  for (int i = 0; i < kGroups; ++i) query[transformer.index(i)] = clamped_half(head[i] * scale);
+}
+
+// Puts a row's key or value for one KV head into a page.
 template <class Page>
 class CacheWriter {
  public:
   using Transformer = HeadTransformer<Page::kGroups>;
 
-  __device__ CacheWriter(const LayerView& layer, int row, int position, int first_page, int kv_head,
-                         bool values)
+  __device__ CacheWriter(const LayerView& layer, int row, int position, const Place& place,
+                         int kv_head, bool values)
       : transformer_(values ? Transform{} : layer.key_transform, position),
         source_(values ? layer.value(row, kv_head) : layer.key(row, kv_head)),
-        page_(layer.page(first_page + position / kPageTokens, kv_head)),
-        token_(position % kPageTokens),
+        place_(place),
         values_(values) {}
 
   __device__ typename Transformer::Input load() const { return transformer_.load(source_); }
@@ -78,14 +88,13 @@ class CacheWriter {
   __device__ void store(const typename Transformer::Input& input) const {
     float head[Page::kGroups];
     transformer_.apply(input, head);
-    Page::store(page_, token_, values_, head);
+    Page::store(place_, values_, head);
   }
 
  private:
   Transformer transformer_;
   const float* source_;
-  std::byte* page_;
-  int token_;
+  Place place_;
   bool values_;
 };
 

@@ -78,6 +78,17 @@ __device__ inline int q8_code(float value, half scale) {
 
 __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
+// The rows of a path that lie off the trunk.
+constexpr RowSet off_trunk(RowSet path) { return (path + 2) & path; }
+
+__device__ inline int depth_on(RowSet path, int row) { return __popc(path << (31 - row)); }
+
+// A token of one KV head's share of a page.
+struct Place {
+  std::byte* page;
+  int token;
+};
+
 struct LayerView {
   AttentionShape shape;
   Transform query_transform;
@@ -85,7 +96,8 @@ struct LayerView {
   DeviceStep step;
   RowsView in;
   std::byte* cache;
-  int head_bytes;  // one KV head's share of a page, whose layout is the route's own
+  std::byte* logs;  // a page for each slot, whose token i is its lane's row i
+  int head_bytes;   // one KV head's share of a page, whose layout is the route's own
 
   __device__ const float* query(int row, int head) const {
     return in.row(row) + head * shape.query_stride();
@@ -103,6 +115,31 @@ struct LayerView {
   __device__ std::byte* page(int entry, int kv_head) const {
     return cache + (size_t(step.pages[entry]) * shape.kv_heads + kv_head) * head_bytes;
   }
+  __device__ std::byte* log(int slot, int kv_head) const {
+    return logs + (size_t(slot) * shape.kv_heads + kv_head) * head_bytes;
+  }
+
+  __device__ Place cached(int first_page, int position, int kv_head) const {
+    return {page(first_page + position / kPageTokens, kv_head), position % kPageTokens};
+  }
+  // Where a row of the step goes. `index` counts in its lane.
+  __device__ Place destination(const DeviceLane& lane, int index, int kv_head) const {
+    return index < lane.tree.trunk(lane.rows)
+               ? cached(lane.first_page, lane.position + index, kv_head)
+               : Place{log(lane.slot, kv_head), index};
+  }
+
+  // Calls copy(from, to) for row `index`'s part of the accepted drafts that were logged. That part
+  // includes the token which the row itself may then overwrite, so rows need not wait for others.
+  template <class Copy>
+  __device__ void commit(const DeviceLane& lane, int index, int kv_head, const Copy& copy) const {
+    const int root_position = lane.position - 1 - __popc(lane.accepted);
+    for (int row = index; row < kMaxTreeRows; row += lane.rows) {
+      if ((off_trunk(lane.accepted) >> row & 1) == 0) continue;
+      copy(Place{log(lane.slot, kv_head), row},
+           cached(lane.first_page, root_position + depth_on(lane.accepted, row), kv_head));
+    }
+  }
 };
 
 // The base of both routes.
@@ -115,7 +152,8 @@ class Layer : public Attention, public KvCache {
         query_gain_(spec.query_norm.gain),
         key_gain_(spec.key_norm.gain),
         frequencies_(spec.frequencies),
-        cache_(shape_.page_bytes() * capacity.pages) {}
+        cache_(shape_.page_bytes() * capacity.pages),
+        logs_(shape_.log_bytes(capacity.drafts) * capacity.slots) {}
 
   void save_page(int32_t page, std::span<std::byte> to) const final {
     cuda::copy(to.data(), start_of(page), to.size());
@@ -133,6 +171,7 @@ class Layer : public Attention, public KvCache {
             context.step(),
             cuda::view(in),
             cache_.data(),
+            logs_.data(),
             int(shape_.page_bytes() / shape_.kv_heads)};
   }
 
@@ -146,6 +185,7 @@ class Layer : public Attention, public KvCache {
   DeviceArray<float> key_gain_;
   DeviceArray<float> frequencies_;
   DeviceArray<std::byte> cache_;
+  DeviceArray<std::byte> logs_;
 };
 
 }  // namespace lockstep::cuda::attention

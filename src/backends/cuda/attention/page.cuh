@@ -22,6 +22,16 @@ inline constexpr int kWarps = 4;
 __device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
 __device__ inline int warp_index() { return threadIdx.x / kWarpSize; }
 
+// A word of `Number`s holds those from index `first` on. Sets the one at `index`, if it is there.
+template <class Number>
+__device__ void insert(uint32_t& word, int first, int index, Number number) {
+  constexpr unsigned kCount = sizeof(word) / sizeof(Number);
+  constexpr uint32_t kOnes = Number(~0U);
+  const uint32_t mask =
+      unsigned(index - first) < kCount ? kOnes << (index % kCount * sizeof(Number) * 8) : 0;
+  word = (word & ~mask) | (number * (~0U / kOnes) & mask);
+}
+
 template <KvFormat kFormat>
 struct Strip;
 
@@ -29,13 +39,22 @@ template <>
 struct Strip<KvFormat::kF16> {
   static constexpr int kBytes = 1024;
 
+  using Number = uint16_t;
+
   uint4 steps[2];
 
-  __device__ static void store(std::byte* strip, int row, int column, float value, half) {
+  static constexpr int offset(int row, int column) {
     const int lane = row % 8 * 4 + column / 8;
     const int place = column % 4 / 2 * 4 + row / 8 * 2 + column % 2;
-    reinterpret_cast<half*>(strip)[(column % 8 / 4 * kWarpSize + lane) * 8 + place] =
-        clamped_half(value);
+    return ((column % 8 / 4 * kWarpSize + lane) * 8 + place) * 2;
+  }
+  __device__ static Number encode(float value, half) {
+    return __half_as_ushort(clamped_half(value));
+  }
+  // Of this lane's row g + 8 x `lower`, the word that begins at `column`, of its own eight.
+  __device__ uint32_t& word(bool lower, int column) {
+    uint4& step = steps[column / 4];
+    return column % 4 == 0 ? (lower ? step.y : step.x) : (lower ? step.w : step.z);
   }
   __device__ void load(const std::byte* strip) {
     steps[0] = reinterpret_cast<const uint4*>(strip)[lane_index()];
@@ -49,11 +68,16 @@ template <>
 struct Strip<KvFormat::kQ8> {
   static constexpr int kBytes = 512;
 
+  using Number = uint8_t;
+
   uint4 codes;
 
-  __device__ static void store(std::byte* strip, int row, int column, float value, half scale) {
-    const int lane = row % 8 * 4 + column / 8;
-    strip[lane * 16 + row / 8 * 8 + column % 8] = std::byte(q8_code(value, scale) + 128);
+  static constexpr int offset(int row, int column) {
+    return (row % 8 * 4 + column / 8) * 16 + row / 8 * 8 + column % 8;
+  }
+  __device__ static Number encode(float value, half scale) { return q8_code(value, scale) + 128; }
+  __device__ uint32_t& word(bool lower, int column) {
+    return column == 0 ? (lower ? codes.z : codes.x) : (lower ? codes.w : codes.y);
   }
   __device__ void load(const std::byte* strip) {
     codes = reinterpret_cast<const uint4*>(strip)[lane_index()];
@@ -73,7 +97,9 @@ struct Strip<KvFormat::kQ8> {
 template <int kHeadSize, KvFormat kFormat>
 struct Page {
   using Strip = attention::Strip<kFormat>;
+  using Number = typename Strip::Number;
 
+  static constexpr int kWordNumbers = sizeof(uint32_t) / sizeof(Number);
   static constexpr int kSize = kHeadSize;
   static constexpr bool kQ8 = kFormat == KvFormat::kQ8;
   static constexpr int kGroups = kSize / kKvGroup;  // also the strips of a warp, of either kind
@@ -81,32 +107,56 @@ struct Page {
   static constexpr int kKeyScales = 2 * kValues;  // [token / 16][token % 8][group][token / 8 % 2]
   static constexpr int kValueScales = kKeyScales + kGroups * kPageTokens * 2;  // [group][token]
 
-  // A warp stores a head. Lane l has value l of each group.
-  __device__ static void store(std::byte* page, int token, bool values,
-                               const float (&head)[kGroups]) {
+  __device__ static uint16_t& scale(const Place& place, bool values, int group) {
+    const unsigned token = place.token;
+    const int key_place = ((token / 16 * 8 + token % 8) * kGroups + group) * 2 + token / 8 % 2;
+    const int offset =
+        values ? kValueScales + (group * kPageTokens + token) * 2 : kKeyScales + key_place * 2;
+    return *reinterpret_cast<uint16_t*>(place.page + offset);
+  }
+
+  // Value `index` of a group.
+  __device__ static Number& number(const Place& place, bool values, int group, unsigned index) {
+    const unsigned token = place.token;
+    const int row = values ? index % 16 / 2 + index % 2 * 8 : token % 16;
+    const int column = values ? token % 32 : index;
+    const int strip = values ? kWarps * kGroups + group * 4 + index / 16 * 2 + token / 32
+                             : token / 16 * kGroups + group;
+    return *reinterpret_cast<Number*>(place.page + strip * Strip::kBytes +
+                                      Strip::offset(row, column));
+  }
+
+  // A warp stores a head. Lane l has value l of each group, and stores the scale of group l.
+  __device__ static void store(const Place& place, bool values, const float (&head)[kGroups]) {
     const int lane = lane_index();
-    const int row = values ? lane % 16 / 2 + lane % 2 * 8 : token % 16;
-    const int column = values ? token % 32 : lane;
     half scales[kGroups] = {};
     if constexpr (kQ8) {
-      half own{};  // lane l stores the scale of group l
+      half own{};
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         scales[group] = q8_scale(largest_in_warp(fabsf(head[group])));
         if (lane == group) own = scales[group];
       }
-      const int key_place = ((token / 16 * 8 + token % 8) * kGroups + lane) * 2 + token / 8 % 2;
-      const int offset =
-          values ? kValueScales + (lane * kPageTokens + token) * 2 : kKeyScales + key_place * 2;
-      if (lane < kGroups) *reinterpret_cast<half*>(page + offset) = own;
+      if (lane < kGroups) scale(place, values, lane) = __half_as_ushort(own);
     }
-    const int first_strip =
-        values ? kWarps * kGroups + lane / 16 * 2 + token / 32 : token / 16 * kGroups;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      const int strip = first_strip + group * (values ? 4 : 1);
-      Strip::store(page + strip * Strip::kBytes, row, column, head[group], scales[group]);
+      number(place, values, group, lane) = Strip::encode(head[group], scales[group]);
     }
+  }
+
+  // A warp copies a head. Each thread reads just what it would write in store().
+  __device__ static void copy(const Place& from, const Place& to, bool values) {
+    const int lane = lane_index();
+    const bool has_scale = kQ8 && lane < kGroups;
+    const uint16_t own = has_scale ? scale(from, values, lane) : 0;
+    Number numbers[kGroups];
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group)
+      numbers[group] = number(from, values, group, lane);
+    if (has_scale) scale(to, values, lane) = own;
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) number(to, values, group, lane) = numbers[group];
   }
 
  private:
@@ -141,6 +191,26 @@ struct Keys {
     }
   }
 
+  // Replaces a token with one from another page.
+  __device__ void lay(int token, const Place& from) {
+    if (token / 16 != warp_index() || token % 8 != lane_index() / 4) return;
+    const bool lower = token % 16 >= 8;
+#pragma unroll
+    for (int group = 0; group < Page::kGroups; ++group) {
+#pragma unroll
+      for (int column = 0; column < 8; column += Page::kWordNumbers) {
+        const uint32_t word = reinterpret_cast<const uint32_t&>(
+            Page::number(from, false, group, lane_index() % 4 * 8 + column));
+        uint32_t& upper_word = strips[group].word(false, column);
+        uint32_t& lower_word = strips[group].word(true, column);
+        upper_word = lower ? upper_word : word;
+        lower_word = lower ? word : lower_word;
+      }
+      if constexpr (Page::kQ8)
+        insert(scales.pairs[group], 0, lower, Page::scale(from, false, group));
+    }
+  }
+
   __device__ float2 scale(int group) const {
     if constexpr (Page::kQ8) return __half22float2(as_half2(scales.pairs[group]));
     return {1, 1};
@@ -170,6 +240,37 @@ struct Values {
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
           scales[group][run] = stored[(first_band / 2 + group) * 8 + run * 4 + lane_index() % 4];
+        }
+      }
+    }
+  }
+
+  // Replaces a token with one from another page.
+  __device__ void lay(int token, const Place& from) {
+    const int first_band = warp_index() * kBands;
+    const int own = lane_index() % 4 * 8;
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+#pragma unroll
+      for (int lower = 0; lower < 2; ++lower) {
+        const int index = (first_band + band) * 16 + lane_index() / 4 * 2 + lower;
+        const auto number = Page::number(from, true, index / kKvGroup, index % kKvGroup);
+#pragma unroll
+        for (int i = 0; i < 16; i += Page::kWordNumbers) {
+          insert(strips[band][i / 8].word(lower, i % 8), i / 8 * 32 + own + i % 8, token, number);
+        }
+      }
+    }
+    if constexpr (Page::kQ8) {
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        const uint16_t scale = Page::scale(from, true, first_band / 2 + group);
+#pragma unroll
+        for (int run = 0; run < 2; ++run) {
+          insert(scales[group][run].x, run * 32 + own, token, scale);
+          insert(scales[group][run].y, run * 32 + own + 2, token, scale);
+          insert(scales[group][run].z, run * 32 + own + 4, token, scale);
+          insert(scales[group][run].w, run * 32 + own + 6, token, scale);
         }
       }
     }

@@ -14,11 +14,9 @@ constexpr int kThreads = kMaxHeadSize;
 // Keys lie token by token within an index and values the other way, as neighbouring threads read.
 class Plane {
  public:
-  __device__ Plane(const LayerView& layer, const DeviceRow& row, int position, int kv_head,
-                   bool values)
-      : data_(layer.page(row.first_page + position / kPageTokens, kv_head) +
-              (values ? layer.head_bytes / 2 : 0)),
-        token_(position % kPageTokens),
+  __device__ Plane(const LayerView& layer, const Place& place, bool values)
+      : data_(place.page + (values ? layer.head_bytes / 2 : 0)),
+        token_(place.token),
         size_(layer.shape.head_size),
         values_(values),
         q8_(layer.shape.format == KvFormat::kQ8) {}
@@ -37,6 +35,15 @@ class Plane {
     for (int i = first; i < first + kKvGroup; ++i) largest = fmaxf(largest, fabsf(head[i]));
     code(index) = int8_t(q8_code(head[index], q8_scale(largest)));
     if (index == first) scale(index) = q8_scale(largest);
+  }
+
+  __device__ void copy(const Plane& from, int index) const {
+    if (!q8_) {
+      number(index) = from.number(index);
+      return;
+    }
+    code(index) = from.code(index);
+    if (index % kKvGroup == 0) scale(index) = from.scale(index);
   }
 
  private:
@@ -83,10 +90,24 @@ __global__ void store_portably(LayerView layer) {
   const bool values = blockIdx.z == 1;
   if (index >= layer.step.counts->rows) return;
   const DeviceRow row = layer.step.rows[index];
+  const DeviceLane lane = layer.step.lanes[row.lane];
+  layer.commit(lane, index - lane.first_row, kv_head, [&](const Place& from, const Place& to) {
+    Plane(layer, to, values).copy(Plane(layer, from, values), threadIdx.x);
+  });
   prepare_head(values ? Transform{} : layer.key_transform,
                values ? layer.value(index, kv_head) : layer.key(index, kv_head),
                layer.shape.head_size, row.position, head);
-  Plane(layer, row, row.position, kv_head, values).write(head, threadIdx.x);
+  Plane(layer, layer.destination(lane, index - lane.first_row, kv_head), values)
+      .write(head, threadIdx.x);
+}
+
+// Where a row whose ancestors are `path` finds a position.
+__device__ Place place_on(const LayerView& layer, const DeviceLane& lane, RowSet path, int position,
+                          int kv_head) {
+  const int depth = position - lane.position;
+  if (path == 0 || depth <= 0) return layer.cached(lane.first_page, position, kv_head);
+  for (int i = 1; i < depth; ++i) path &= path - 1;
+  return layer.destination(lane, __ffs(path) - 1, kv_head);
 }
 
 // Blocks: rows, query heads.
@@ -104,6 +125,12 @@ __global__ void __launch_bounds__(kThreads) attend_portably(LayerView layer, Ope
   const int kv_head = head / (layer.shape.query_heads / layer.shape.kv_heads);
   const int size = layer.shape.head_size;
   prepare_head(layer.query_transform, layer.query(index, head), size, row.position, query);
+  const DeviceLane lane = layer.step.lanes[row.lane];
+  const int own = index - lane.first_row;
+  const RowSet path = own < lane.tree.trunk(lane.rows) ? 0 : lane.tree.path(own);
+  const auto plane = [&](int position, bool values) {
+    return Plane(layer, place_on(layer, lane, path, position, kv_head), values);
+  };
 
   float top = -INFINITY;
   float total = 0;
@@ -111,7 +138,7 @@ __global__ void __launch_bounds__(kThreads) attend_portably(LayerView layer, Ope
   for (int first = 0; first <= row.position; first += kThreads) {
     const int count = min(kThreads, row.position + 1 - first);
     if (thread < count) {
-      const Plane key(layer, row, first + thread, kv_head, false);
+      const Plane key = plane(first + thread, false);
       float dot = 0;
       for (int i = 0; i < size; ++i) dot += query[i] * key.read(i);
       scores[thread] = dot / sqrtf(float(size));
@@ -125,7 +152,7 @@ __global__ void __launch_bounds__(kThreads) attend_portably(LayerView layer, Ope
     sum *= expf(earlier_top - top);
     for (int i = 0; i < count && thread < size; ++i) {
       total += weights[i];
-      sum += weights[i] * Plane(layer, row, first + i, kv_head, true).read(thread);
+      sum += weights[i] * plane(first + i, true).read(thread);
     }
   }
   if (thread >= size) return;

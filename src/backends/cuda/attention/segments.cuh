@@ -61,17 +61,22 @@ struct alignas(8) Softmax {
   }
 };
 
-// What each head of each row has summed: for each segment, or for all of them in one slot.
-struct Partials {
-  float* sums;
-  Softmax* softmaxes;
-  int slots;  // for a row
-  int heads;
+// Where a row's partials lie. The first slot holds the fold of some segments, and each later
+// segment has its own.
+struct alignas(8) RowSlots {
+  int first = 0;
+  int folded = 1;
 
-  constexpr bool folded() const { return slots == 1; }
-  __device__ int index(int row, int slot, int head) const {
-    return (row * slots + slot) * heads + head;
-  }
+  constexpr int offset_of(int segment) const { return segment < folded ? 0 : segment - folded + 1; }
+};
+
+// What each head of each row has summed.
+struct Partials {
+  float* sums;         // [slot][head][index]
+  Softmax* softmaxes;  // [slot][head]
+  RowSlots* rows;      // from the walkers; or null, and each row has a slot for every segment
+  int segments;        // of the longest sequence
+  int heads;
 };
 
 }  // namespace lockstep::cuda::attention

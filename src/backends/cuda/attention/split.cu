@@ -1,11 +1,11 @@
 // Attention split over the keys, on tensor cores. A layer is these kernels:
 //
-//   store_rows       norm, rotation and cache write; left to the next when every lane has one row
+//   prepare_rows     norm, rotation and cache write; left to the next when every lane has one row
 //   walk_segments    each row's softmax and sums, segment by segment (walker.cuh)
 //   merge_segments   the fold of a row's segments, and the gate
 //
 // A step with few rows deals each tile's segments to many blocks. One with many rows fills the card
-// without that, so one block folds them as it goes and needs little scratch. The bits are the same.
+// without that, so one block folds them as it goes (work.cuh). The bits are the same.
 #include <algorithm>
 #include <map>
 
@@ -16,42 +16,64 @@ namespace lockstep::cuda {
 namespace attention {
 namespace {
 
-constexpr int kTileRows = kWarps;
-constexpr int kMostTilesToSplit = 64;
+constexpr int kTileColumns = kTilePanels * kPanelColumns;
 constexpr int kWalkersPerMultiprocessor = 2;
+constexpr int kMostWalkers = 320;
 constexpr size_t kSplitScratchBytes = size_t{128} << 20;
 
 constexpr size_t slot_bytes(int heads, int head_size) {
   return heads * (head_size * sizeof(float) + sizeof(Softmax));
 }
 
-// Blocks: rows, KV heads. Warps: the key, the value.
-template <class Page>
-__global__ void __launch_bounds__(2 * kWarpSize) store_rows(LayerView layer) {
+static_assert(kMostWalkers * kSlotsPerSpare * slot_bytes(kTileColumns, kMaxHeadSize) <=
+              kSplitScratchBytes);
+
+// Blocks: rows, KV heads. Warps: the key, the value, then any queries.
+template <class Page, bool kBranches>
+__global__ void __launch_bounds__((2 + kPanelColumns) * kWarpSize, 3)
+    prepare_rows(LayerView layer, half* queries) {
 #if __CUDA_ARCH__ >= 800
   allow_next_kernel();
-  if (blockIdx.x >= layer.step.counts->rows) return await_previous_kernel();
-  const DeviceRow row = layer.step.rows[blockIdx.x];
-  const CacheWriter<Page> writer(layer, blockIdx.x, row.position, row.first_page, blockIdx.y,
-                                 warp_index() == 1);
+  const int index = blockIdx.x;
+  const int kv_head = blockIdx.y;
+  if (index >= layer.step.counts->rows) return await_previous_kernel();
+  const DeviceRow row = layer.step.rows[index];
+  if (warp_index() >= 2) {
+    const int heads = layer.shape.query_heads;
+    const int head = kv_head * (heads / layer.shape.kv_heads) + warp_index() - 2;
+    const HeadTransformer<Page::kGroups> transformer(layer.query_transform, row.position);
+    await_previous_kernel();
+    return store_query(transformer, transformer.load(layer.query(index, head)),
+                       queries + (size_t(index) * heads + head) * Page::kSize);
+  }
+  const bool values = warp_index() == 1;
+  const DeviceLane lane = layer.step.lanes[row.lane];
+  const Place place = kBranches ? layer.destination(lane, index - lane.first_row, kv_head)
+                                : layer.cached(row.first_page, row.position, kv_head);
+  const CacheWriter<Page> writer(layer, index, row.position, place, kv_head, values);
   await_previous_kernel();
+  if constexpr (kBranches) {
+    layer.commit(lane, index - lane.first_row, kv_head,
+                 [&](const Place& from, const Place& to) { Page::copy(from, to, values); });
+  }
   writer.store(writer.load());
 #endif
 }
 
 // Blocks: KV heads, then the shares of the tiles. In decoding, two fit beside a block of the GEMM.
-template <class Page, int kRows>
-__global__ void __maxnreg__(kRows > 1   ? 255
-                            : Page::kQ8 ? 112
-                                        : 168) walk_segments(LayerView layer, Partials partials) {
+template <class Page, Lanes kLanes>
+__global__ void __maxnreg__(kLanes != Lanes::kSingleRows ? 255
+                            : Page::kQ8                  ? 112
+                                                         : 168)
+    walk_segments(LayerView layer, Partials partials, Division division, const half* queries) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ uint4 shared[];
   allow_next_kernel();
-  const Work work = find_work<kRows>(layer.step, blockIdx.y, gridDim.y, !partials.folded());
+  const Work work = find_work < kLanes != Lanes::kSingleRows > (layer.step, division, blockIdx.y);
   if (work.rows == 0) return await_previous_kernel();
-  using Block = Walker<Page, kRows>;
+  using Block = Walker<Page, kLanes>;
   Block(layer, partials, work, blockIdx.x, *reinterpret_cast<typename Block::Shared*>(shared))
-      .run();
+      .run(queries);
 #endif
 }
 
@@ -65,12 +87,16 @@ __global__ void __launch_bounds__(kMaxHeadSize / 2, 8)
   const int index = 2 * threadIdx.x;
   const int size = layer.shape.head_size;
   if (row >= layer.step.counts->rows) return await_previous_kernel();
-  const int slots = min(segments_through(layer.step.rows[row].position), partials.slots);
+  const int last_segment = segments_through(layer.step.rows[row].position) - 1;
   await_previous_kernel();
 
+  const RowSlots place =
+      partials.rows != nullptr ? partials.rows[row] : RowSlots{row * partials.segments};
+  const int slots = place.offset_of(last_segment) + 1;
+  const int first_partial = place.first * partials.heads + head;
   float2 gate{};
   if (layer.shape.gated) gate = *reinterpret_cast<const float2*>(layer.gate(row, head) + index);
-  const float* source = partials.sums + size_t(partials.index(row, 0, head)) * size + index;
+  const float* source = partials.sums + size_t(first_partial) * size + index;
   const int stride = partials.heads * size;
   Softmax softmax;
   float2 sum{};
@@ -78,7 +104,7 @@ __global__ void __launch_bounds__(kMaxHeadSize / 2, 8)
     // Folding an empty softmax changes nothing.
     const int own_slot = first + lane_index() % kBatch;
     Softmax own;
-    if (own_slot < slots) own = partials.softmaxes[partials.index(row, own_slot, head)];
+    if (own_slot < slots) own = partials.softmaxes[first_partial + own_slot * partials.heads];
     float2 parts[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i, source += stride) {
@@ -100,10 +126,14 @@ __global__ void __launch_bounds__(kMaxHeadSize / 2, 8)
   out.store(row, head * size + index, finish(sum.x, gate.x), finish(sum.y, gate.y));
 }
 
-// The partials of every layer, by their size in bytes.
+// What every layer uses in turn, by its size in bytes.
 struct Scratch {
   std::map<size_t, DeviceArray<std::byte>> arrays;
 };
+
+constexpr size_t row_scratch_bytes(int heads, int head_size) {
+  return heads * head_size * sizeof(half) + sizeof(RowSlots);
+}
 
 template <class Page>
 class SplitAttention final : public Layer {
@@ -111,63 +141,82 @@ class SplitAttention final : public Layer {
   SplitAttention(Context& context, const AttentionSpec& spec)
       : Layer(spec, context.capacity()),
         context_(context),
-        segments_(segments_through(context.capacity().context - 1)) {
+        group_(spec.shape.query_heads / spec.shape.kv_heads),
+        tile_rows_(kTileColumns / group_),
+        resident_(
+            std::min(kWalkersPerMultiprocessor * context.card().multiprocessors, kMostWalkers) /
+            spec.shape.kv_heads) {
     const int heads = spec.shape.query_heads;
     const size_t slot = slot_bytes(heads, Page::kSize);
-    const int rows = context.capacity().rows;
-    split_rows_ = std::min<size_t>(std::min(rows, kMostTilesToSplit * kTileRows),
-                                   kSplitScratchBytes / (segments_ * slot));
-    const size_t slots = std::max(split_rows_ * segments_, rows);
+    const size_t rows = context.capacity().rows;
+    // Slots are counted as if every tree were a chain.
+    const int segments = segments_through(context.capacity().context - 1 + kMaxDrafts);
+    const size_t slots = std::min(rows * segments, rows + kSplitScratchBytes / slot);
+    most_single_rows_ = int(slots / segments);
+
+    const size_t bytes = slots * slot + rows * row_scratch_bytes(heads, Page::kSize);
     auto& arrays = context.shared<Scratch>().arrays;
-    std::byte* scratch = arrays.try_emplace(slots * slot, slots * slot).first->second.data();
-    auto* sums = reinterpret_cast<float*>(scratch);
-    partials_ = {sums, reinterpret_cast<Softmax*>(sums + slots * heads * Page::kSize), 1, heads};
+    queries_ = reinterpret_cast<half*>(arrays.try_emplace(bytes, bytes).first->second.data());
+    auto* sums = reinterpret_cast<float*>(queries_ + rows * heads * Page::kSize);
+    auto* softmaxes = reinterpret_cast<Softmax*>(sums + slots * heads * Page::kSize);
+    partials_ = {sums, softmaxes, reinterpret_cast<RowSlots*>(softmaxes + slots * heads), segments,
+                 heads};
   }
 
   std::string_view route() const override { return Routes::name(Route::kSplitAttention); }
 
   void run(const Step& /*step*/, const Rows& in, Operand& out) override {
     const LayerView layer = layer_view(context_, in);
-    const AttentionShape& shape = layer.shape;
     const StepBounds& bounds = context_.bounds();
-    const int rows = std::min(bounds.rows, context_.capacity().rows);
     Partials partials = partials_;
-    if (rows <= split_rows_ && (bounds.single_rows || rows / kTileRows < kMostTilesToSplit)) {
-      partials.slots = segments_;
-    }
-    if (bounds.single_rows && !partials.folded()) {
-      walk<1>(layer, partials, rows);
+    if (bounds.single_rows && !bounds.branches && rows() <= most_single_rows_) {
+      partials.rows = nullptr;
+      const int blocks = std::clamp(resident_, rows(), rows() * partials.segments);
+      walk<Lanes::kSingleRows>(layer, partials, {1, blocks, 0}, blocks);
     } else {
-      context_.launch(store_rows<Page>, {dim3(rows, shape.kv_heads), dim3(2 * kWarpSize)}, layer);
-      // A lane may have a short tile at either end.
-      walk<kTileRows>(layer, partials, std::min(rows, rows / kTileRows + 2 * bounds.lanes));
+      prepare(layer, group_);
+      // Spare blocks remain for a deep lane, however many tiles lie beside it.
+      const Division division{tile_rows_, resident_, resident_ / 2};
+      const int tiles = std::min(rows(), (rows() + bounds.lanes * (tile_rows_ - 1)) / tile_rows_);
+      const int blocks = std::max(division.blocks, tiles + division.least_spare);
+      if (bounds.branches) {
+        walk<Lanes::kTrees>(layer, partials, division, blocks);
+      } else {
+        walk<Lanes::kChains>(layer, partials, division, blocks);
+      }
     }
-    context_.launch(merge_segments, {dim3(rows, shape.query_heads), dim3(Page::kSize / 2)}, layer,
+    context_.launch(merge_segments, {dim3(rows(), partials.heads), dim3(Page::kSize / 2)}, layer,
                     partials, view_to_fill(out));
   }
 
   void store(const Step& /*step*/, const Rows& in) override {
-    const LayerView layer = layer_view(context_, in);
-    context_.launch(store_rows<Page>,
-                    {dim3(context_.bounds().rows, layer.shape.kv_heads), dim3(2 * kWarpSize)},
-                    layer);
+    prepare(layer_view(context_, in), 0);
   }
 
  private:
-  template <int kRows>
-  void walk(const LayerView& layer, const Partials& partials, int tiles) {
-    const int kv_heads = layer.shape.kv_heads;
-    const int resident = kWalkersPerMultiprocessor * context_.card().multiprocessors / kv_heads;
-    const int blocks = std::clamp(resident, tiles, tiles * partials.slots);
-    context_.launch(walk_segments<Page, kRows>,
-                    {dim3(kv_heads, blocks), dim3(kWalkerThreads),
-                     int(sizeof(typename Walker<Page, kRows>::Shared))},
-                    layer, partials);
+  int rows() const { return std::min(context_.bounds().rows, context_.capacity().rows); }
+
+  void prepare(const LayerView& layer, int queries) {
+    context_.launch(
+        context_.bounds().branches ? prepare_rows<Page, true> : prepare_rows<Page, false>,
+        {dim3(rows(), layer.shape.kv_heads), dim3((2 + queries) * kWarpSize)}, layer, queries_);
+  }
+
+  template <Lanes kLanes>
+  void walk(const LayerView& layer, const Partials& partials, const Division& division,
+            int blocks) {
+    context_.launch(walk_segments<Page, kLanes>,
+                    {dim3(layer.shape.kv_heads, blocks), dim3(kWalkerThreads),
+                     int(sizeof(typename Walker<Page, kLanes>::Shared))},
+                    layer, partials, division, queries_);
   }
 
   Context& context_;
-  int segments_;    // of the longest sequence
-  int split_rows_;  // the most for which the scratch has a slot for every segment
+  int group_;  // query heads for each KV head
+  int tile_rows_;
+  int resident_;          // walkers for each KV head that fill the card
+  int most_single_rows_;  // for which the scratch has a slot for every segment
+  half* queries_;         // [row][head][index]
   Partials partials_;
 };
 
@@ -194,8 +243,9 @@ std::unique_ptr<Attention> make_split_attention(Context& context, const Attentio
 }
 
 size_t attention_scratch_bytes(const Capacity& capacity) {
-  return std::max(attention::kSplitScratchBytes,
-                  capacity.rows * attention::slot_bytes(128, attention::kMaxHeadSize));
+  using namespace attention;
+  return kSplitScratchBytes +
+         capacity.rows * (slot_bytes(128, kMaxHeadSize) + row_scratch_bytes(128, kMaxHeadSize));
 }
 
 }  // namespace lockstep::cuda

@@ -1,0 +1,167 @@
+// What the tests of Attention share: specs, inputs, and the op's definition.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "ops/attention.h"
+#include "support/values.h"
+
+namespace lockstep::testing {
+
+// For queries and probabilities in FP16, where scores deviate by about 1.
+inline constexpr double kAttentionTolerance = 3e-3;
+
+// A gated shape has norms and turns a quarter of a head, as Qwen3.5 does. A plain one is Llama's.
+inline AttentionSpec attention_spec(const AttentionShape& shape) {
+  Random random(shape.head_size);
+  AttentionSpec spec;
+  spec.shape = shape;
+  if (shape.gated) {
+    spec.query_norm = {normal_values(random, shape.head_size, 0.2F, 1), 1e-6F};
+    spec.key_norm = {normal_values(random, shape.head_size, 0.2F, 1), 0.1F};
+  }
+  const int pairs = shape.head_size / (shape.gated ? 8 : 2);
+  for (int i = 0; i < pairs; ++i) {
+    spec.frequencies.push_back(std::pow(shape.gated ? 1e7 : 1e4, -1.0 * i / pairs));
+  }
+  return spec;
+}
+
+// Runs `body` for each shape in each format.
+template <class Body>
+void for_each_spec(std::initializer_list<AttentionShape> shapes, const Body& body) {
+  for (AttentionShape shape : shapes) {
+    for (const KvFormat format : {KvFormat::kF16, KvFormat::kQ8}) {
+      shape.format = format;
+      SCOPED_TRACE(::testing::Message()
+                   << shape.query_heads << "/" << shape.kv_heads << " x " << shape.head_size
+                   << (shape.gated ? " gated" : "") << (format == KvFormat::kQ8 ? " q8" : " f16"));
+      body(attention_spec(shape));
+    }
+  }
+}
+
+// The header's definition in FP64.
+class AttentionReference {
+ public:
+  AttentionReference(AttentionSpec spec, int pages)
+      : spec_(std::move(spec)),
+        shape_(spec_.shape),
+        keys_(size_t{kPageTokens} * pages * shape_.kv_heads * shape_.head_size),
+        values_(keys_.size()) {}
+
+  void store(const float* row, int position, std::span<const int32_t> pages) {
+    const int size = shape_.head_size;
+    for (int head = 0; head < shape_.kv_heads; ++head) {
+      const float* key = row + shape_.query_heads * shape_.query_stride() + head * size;
+      const float* value = key + shape_.kv_heads * size;
+      const size_t at = offset(pages, position, head);
+      round_into(prepared(key, spec_.key_norm, position), &keys_[at]);
+      round_into({value, value + size}, &values_[at]);
+    }
+  }
+
+  std::vector<double> attend(const float* row, int position, std::span<const int32_t> pages) const {
+    const int size = shape_.head_size;
+    std::vector<double> out(shape_.output_width());
+    for (int head = 0; head < shape_.query_heads; ++head) {
+      const int kv_head = head / (shape_.query_heads / shape_.kv_heads);
+      const float* given = row + head * shape_.query_stride();
+      const std::vector<double> query = prepared(given, spec_.query_norm, position);
+      std::vector<double> weights(position + 1);
+      for (int s = 0; s <= position; ++s) {
+        const float* key = &keys_[offset(pages, s, kv_head)];
+        weights[s] = std::inner_product(query.begin(), query.end(), key, 0.0) / std::sqrt(size);
+      }
+      const double top = std::ranges::max(weights);
+      double sum = 0;
+      for (double& weight : weights) sum += weight = std::exp(weight - top);
+      double* result = &out[head * size];
+      for (int s = 0; s <= position; ++s) {
+        const float* value = &values_[offset(pages, s, kv_head)];
+        const double probability = weights[s] / sum;
+        for (int i = 0; i < size; ++i) result[i] += probability * value[i];
+      }
+      for (int i = 0; shape_.gated && i < size; ++i) result[i] /= 1 + std::exp(-given[size + i]);
+    }
+    return out;
+  }
+
+ private:
+  size_t offset(std::span<const int32_t> pages, int position, int head) const {
+    const size_t token =
+        size_t{kPageTokens} * pages[position / kPageTokens] + position % kPageTokens;
+    return (token * shape_.kv_heads + head) * shape_.head_size;
+  }
+
+  std::vector<double> prepared(const float* head, const Norm& norm, int position) const {
+    std::vector<double> x(head, head + shape_.head_size);
+    if (!norm.gain.empty()) {
+      const double mean = std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / x.size();
+      for (size_t i = 0; i < x.size(); ++i) x[i] *= norm.gain[i] / std::sqrt(mean + norm.epsilon);
+    }
+    const size_t pairs = spec_.frequencies.size();
+    for (size_t i = 0; i < pairs; ++i) {
+      const double angle = static_cast<float>(position) * spec_.frequencies[i];
+      const double first = x[i];
+      x[i] = first * std::cos(angle) - x[i + pairs] * std::sin(angle);
+      x[i + pairs] = x[i + pairs] * std::cos(angle) + first * std::sin(angle);
+    }
+    return x;
+  }
+
+  void round_into(const std::vector<double>& x, float* stored) const {
+    const auto to_f16 = [](double value) {
+      return f16_to_float(float_to_f16(static_cast<float>(std::clamp(value, -65504.0, 65504.0))));
+    };
+    if (shape_.format == KvFormat::kF16) {
+      std::ranges::transform(x, stored, to_f16);
+      return;
+    }
+    for (size_t first = 0; first < x.size(); first += kKvGroup) {
+      double largest = 0;
+      for (size_t i = first; i < first + kKvGroup; ++i) largest = std::max(largest, std::abs(x[i]));
+      const float scale = to_f16(largest / 127);
+      for (size_t i = first; i < first + kKvGroup; ++i) {
+        const float code = scale == 0 ? 0 : std::nearbyint(static_cast<float>(x[i]) / scale);
+        stored[i] = scale * std::clamp(code, -127.0F, 127.0F);
+      }
+    }
+  }
+
+  AttentionSpec spec_;
+  AttentionShape shape_;
+  std::vector<float> keys_;
+  std::vector<float> values_;
+};
+
+// Overlapping runs of one pool of normal values, which is much quicker than drawing each.
+inline std::vector<float> attention_rows(Random& random, const AttentionShape& shape, int rows) {
+  constexpr int kPool = 1 << 20;
+  static const std::vector<float> pool = [] {
+    Random pool_random(1);
+    return normal_values(pool_random, kPool);
+  }();
+  const int width = shape.input_width();
+  std::vector<float> values;
+  values.reserve(static_cast<size_t>(rows) * width);
+  for (int row = 0; row < rows; ++row) {
+    const float* first = &pool[random() % (kPool - width)];
+    values.insert(values.end(), first, first + width);
+  }
+  return values;
+}
+
+// For what a back end's operands lose of a row, which is no fault of the attention.
+inline double operand_allowance(Operand& operand, const std::vector<double>& row) {
+  operand.write(std::vector<float>(row.begin(), row.end()));
+  const double error = relative_error(operand.read(1), row);
+  EXPECT_LT(error, 0.02);
+  return 1.25 * error;
+}
+
+}  // namespace lockstep::testing
