@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <deque>
 #include <exception>
@@ -8,8 +9,10 @@
 #include "base/log.h"
 #include "engine/pager.h"
 #include "engine/pool.h"
+#include "engine/round.h"
 #include "engine/scheduler.h"
 #include "engine/sequence.h"
+#include "engine/speculation/speculator.h"
 
 namespace lockstep {
 namespace {
@@ -55,17 +58,11 @@ std::optional<Finish> reply(Sequence& sequence, const Draw& draw, int context) {
   return std::nullopt;
 }
 
-void advance(Sequence& sequence, int rows) {
-  const bool was_reading_prompt = sequence.reading_prompt();
-  sequence.position += rows;
-  if (!was_reading_prompt) {
-    ++sequence.rounds;
-    return;
+const Draw& checked(const Draw& draw) {
+  if (!std::isfinite(draw.logprob)) {
+    fail("the model's output is not a finite number: its weights are probably corrupt");
   }
-  sequence.listener->on_prompt_progress(sequence.position);
-  if (!sequence.reading_prompt() && sequence.request.max_tokens == 0) {
-    sequence.finish = Finish::kLength;
-  }
+  return draw;
 }
 
 }  // namespace
@@ -73,19 +70,15 @@ void advance(Sequence& sequence, int rows) {
 struct Engine::Parts {
   Parts(Device& device, const Checkpoint& checkpoint, const EngineOptions& options)
       : plan(plan_memory(device, checkpoint, options)),
-        backend(device.open(plan.capacity)),
-        model(*backend, plan.capacity, checkpoint, options.kv),
-        limits{.context = plan.capacity.context,
-               .vocabulary = options.tokens > 0 ? options.tokens : model.config().vocabulary},
-        sampler(backend->make_sampler({model.config().vocabulary, limits.vocabulary})),
-        program(backend->make_program([this](const Step& step) {
-          model.forward(step);
-          sampler->run(step, model.logits());
-        })),
+        round(device, checkpoint, options, plan),
+        limits{.context = plan.capacity.context, .vocabulary = round.vocabulary()},
         scheduler(plan.capacity),
         slots(plan.capacity.slots),
-        pager(plan, model) {
+        pager(plan, round) {
     running.reserve(plan.capacity.slots);
+    if (plan.draft.kind != DrafterKind::kOff) {
+      speculator.emplace(plan, options.draft, round.drafter());
+    }
   }
 
   Sequence& in_slot(int slot) { return *std::ranges::find(running, slot, &Sequence::slot); }
@@ -95,34 +88,77 @@ struct Engine::Parts {
       Sequence& sequence = running.emplace_back(std::move(waiting.front()));
       waiting.pop_front();
       sequence.slot = slots.take();
-      sampler->start(sequence.slot, sequence.request.sampling, sequence.request.prompt, {});
+      round.sampler().start(sequence.slot, sequence.request.sampling, sequence.request.prompt, {});
+      if (speculator) speculator->start(sequence.slot);
     }
+  }
+
+  const Step& plan_step() {
+    if (!speculator) return scheduler.schedule(running);
+    pager.lend(running, speculator->reach());
+    speculator->propose(running);
+    Step& step = scheduler.schedule(running);
+    speculator->complete(step);
+    return step;
   }
 
   void deliver(const Step& step) {
-    ++steps;
-    for (const Lane& lane : step.lanes) {
+    ++totals.total_steps;
+    size_t next_output = 0;
+    for (size_t i = 0; i < step.lanes.size(); ++i) {
+      const Lane& lane = step.lanes[i];
+      const size_t first = next_output;
+      while (next_output < step.outputs.size() && step.outputs[next_output].slot == lane.slot) {
+        ++next_output;
+      }
+      const auto draws = round.sampler().draws().subspan(first, next_output - first);
       Sequence& sequence = in_slot(lane.slot);
-      if (sequence.reading_prompt()) prompt_tokens += lane.rows;
-      isolate(sequence, [&] { advance(sequence, lane.rows); });
+      isolate(sequence, [&] {
+        if (!lane.replying) return deliver_chunk(sequence, lane.rows, draws);
+        deliver_round(sequence, lane.rows > 1 ? round.sampler().verdicts()[i].accepted : 0, draws);
+      });
     }
-    const std::span<const Draw> draws = sampler->draws();
-    for (size_t i = 0; i < step.outputs.size(); ++i) {
-      Sequence& sequence = in_slot(step.outputs[i].slot);
-      isolate(sequence, [&] { deliver(sequence, step.outputs[i], draws[i]); });
+    if (speculator) speculator->note_step(step, totals.last_step);
+  }
+
+  void deliver_chunk(Sequence& sequence, int rows, std::span<const Draw> draws) {
+    totals.total_prompt_tokens += rows;
+    sequence.position += rows;
+    sequence.listener->on_prompt_progress(sequence.position);
+    const bool replies = !sequence.reading_prompt() && sequence.request.max_tokens > 0;
+    for (const Draw& scored : draws.first(draws.size() - (replies ? 1 : 0))) {
+      sequence.listener->on_prompt_token(checked(scored));
+    }
+    if (replies) {
+      deliver_path(sequence, 0, draws.last(1));
+    } else if (!sequence.reading_prompt()) {
+      sequence.finish = Finish::kLength;
     }
   }
 
-  void deliver(Sequence& sequence, const Output& output, const Draw& draw) {
-    if (!std::isfinite(draw.logprob)) {
-      fail("the model's output is not a finite number: its weights are probably corrupt");
-    }
-    if (output.token == Output::kDraw) {
-      ++generated_tokens;
+  // There is a draw for each of the lane's rows.
+  void deliver_round(Sequence& sequence, RowSet accepted, std::span<const Draw> draws) {
+    ++sequence.rounds;
+    sequence.position += 1 + std::popcount(accepted);
+    sequence.accepted = accepted;
+    const int drafted = sequence.drafts.drafts();
+    const int used = deliver_path(sequence, accepted, draws) - 1;
+    totals.total_drafted_tokens += drafted;
+    totals.total_accepted_tokens += used;
+    sequence.listener->on_round(drafted, used);
+  }
+
+  // The draws of the root and of the accepted rows, until the reply ends. Returns their number.
+  int deliver_path(Sequence& sequence, RowSet accepted, std::span<const Draw> draws) {
+    Few<Token, kMaxTreeRows> tokens;
+    for (RowSet rows = accepted | 1; rows != 0 && !sequence.finish; rows &= rows - 1) {
+      const Draw& draw = checked(draws[std::countr_zero(rows)]);
+      ++totals.total_generated_tokens;
       sequence.finish = reply(sequence, draw, limits.context);
-    } else {
-      sequence.listener->on_prompt_token(draw);
+      tokens.push_back(draw.token);
     }
+    if (speculator) speculator->note_tokens(sequence, tokens);
+    return tokens.size();
   }
 
   void retire_finished() {
@@ -147,12 +183,10 @@ struct Engine::Parts {
   }
 
   MemoryPlan plan;
-  std::unique_ptr<Backend> backend;
-  Model model;
+  Round round;
   RequestLimits limits;
-  std::unique_ptr<Sampler> sampler;
-  std::unique_ptr<Program> program;
 
+  std::optional<Speculator> speculator;
   Scheduler scheduler;
   Pool slots;
   Pager pager;
@@ -160,9 +194,7 @@ struct Engine::Parts {
   std::vector<Sequence> running;  // in the order of their admission
   RequestId last_id = 0;
 
-  uint64_t steps = 0;
-  uint64_t prompt_tokens = 0;
-  uint64_t generated_tokens = 0;
+  EngineStats totals;  // and the last step
 };
 
 Engine::Engine(Device& device, const Checkpoint& checkpoint, const EngineOptions& options)
@@ -176,7 +208,8 @@ Engine::Engine(Device& device, const Checkpoint& checkpoint, const EngineOptions
 Engine::~Engine() = default;
 
 Engine::RequestId Engine::submit(Request request, std::shared_ptr<Listener> listener) {
-  enqueue(++parts_->last_id, make_sequence(std::move(request), std::move(listener), limits()));
+  enqueue(++parts_->last_id,
+          make_sequence(std::move(request), std::move(listener), limits(), plan().draft.lookup));
   return parts_->last_id;
 }
 
@@ -205,28 +238,28 @@ void Engine::step() {
   if (idle()) return;
   parts_->pager.provide(parts_->running);
   parts_->admit();
-  const Step& step = parts_->scheduler.schedule(parts_->running);
-  parts_->program->run(step);
+  const Step& step = parts_->plan_step();
+  parts_->totals.last_step = parts_->round.run(step);
   parts_->deliver(step);
   parts_->retire_finished();
 }
 
 EngineStats Engine::stats() const {
-  return {
-      .queued = static_cast<int>(parts_->waiting.size()),
-      .running = parts_->slots.lent(),
-      .stalled = static_cast<int>(std::ranges::count(parts_->running, true, &Sequence::stalled)),
-      .pages_used = parts_->pager.pages_used(),
-      .pages_swapped = parts_->pager.pages_swapped(),
-      .total_steps = parts_->steps,
-      .total_prompt_tokens = parts_->prompt_tokens,
-      .total_generated_tokens = parts_->generated_tokens,
-      .total_pages_swapped_out = parts_->pager.total_swapped_out()};
+  EngineStats stats = parts_->totals;
+  stats.queued = static_cast<int>(parts_->waiting.size());
+  stats.running = parts_->slots.lent();
+  stats.stalled = static_cast<int>(std::ranges::count(parts_->running, true, &Sequence::stalled));
+  stats.pages_used = parts_->pager.pages_used();
+  stats.pages_swapped = parts_->pager.pages_swapped();
+  stats.total_pages_swapped_out = parts_->pager.total_swapped_out();
+  return stats;
 }
 
 RequestLimits Engine::limits() const { return parts_->limits; }
 const MemoryPlan& Engine::plan() const { return parts_->plan; }
-const Model& Engine::model() const { return parts_->model; }
-const Backend& Engine::backend() const { return *parts_->backend; }
+const Model& Engine::model() const { return parts_->round.model(); }
+DrafterKind Engine::drafter_kind() const { return parts_->plan.draft.kind; }
+const Drafter* Engine::drafter() const { return parts_->round.drafter(); }
+const Backend& Engine::backend() const { return parts_->round.backend(); }
 
 }  // namespace lockstep

@@ -18,6 +18,14 @@ constexpr int kLeastDefaultContext = 512;
 // One part in so many of the free memory is left to others, unless a single context needs it.
 constexpr size_t kMarginShare = 32;
 
+Footprint operator+(const Footprint& one, const Footprint& other) {
+  return {.weights = one.weights + other.weights,
+          .per_slot = one.per_slot + other.per_slot,
+          .per_page = one.per_page + other.per_page,
+          .per_row = one.per_row + other.per_row,
+          .per_output = one.per_output + other.per_output};
+}
+
 int pages_of(int context) { return divide_up(context, kPageTokens); }
 
 // The largest count up to `most` that is accepted, or zero. All smaller ones must be accepted too.
@@ -48,8 +56,18 @@ void check_options(const EngineOptions& options, const ModelConfig& config) {
 
 class Planner {
  public:
-  Planner(const Device& device, const Footprint& model, const EngineOptions& options)
-      : device_(device), model_(model), options_(options), free_(device.free_memory()) {}
+  Planner(const Device& device, const Checkpoint& checkpoint, const EngineOptions& options,
+          const DraftPlan& draft)
+      : device_(device),
+        model_(Model::footprint(checkpoint, device, options.kv, draft.drafts) +
+               draft.drafter.footprint),
+        options_(options),
+        draft_(draft),
+        free_(device.free_memory()) {}
+
+  bool fits_with_margin(int context) const {
+    return within(plan_with(context, pages_of(context)), modest_budget());
+  }
 
   // Gives the pool what memory allows, but at least one context and no more than the lanes can use.
   MemoryPlan plan(int context) const {
@@ -96,14 +114,16 @@ class Planner {
 
  private:
   MemoryPlan plan_with(int context, int pages) const {
-    // A page of a prompt, even one that is scored, always fits beside the other lanes' tokens.
-    const int busiest = kPageTokens + options_.lanes - 1;
+    // A page of a prompt, even one that is scored, always fits beside the other lanes' rows.
+    const int others = std::min(draft_.reply_rows, (options_.lanes - 1) * (draft_.drafts + 1));
+    const int busiest = kPageTokens + others;
     const int rows = options_.step_rows > 0 ? options_.step_rows : device_.preferred_rows();
     const Capacity capacity{.rows = std::max(rows, round_up(busiest, kPageTokens)),
                             .outputs = busiest,
                             .slots = options_.lanes,
                             .context = context,
-                            .pages = pages};
+                            .pages = pages,
+                            .drafts = draft_.drafts};
     // The sampler keeps as much for a slot as an output takes.
     const size_t logit_bytes = (capacity.outputs + capacity.slots) * model_.per_output;
     return {.capacity = capacity,
@@ -111,7 +131,8 @@ class Planner {
             .state_bytes = capacity.slots * model_.per_slot,
             .kv_bytes = capacity.pages * model_.per_page,
             .working_bytes =
-                capacity.rows * model_.per_row + logit_bytes + device_.overhead_bytes(capacity)};
+                capacity.rows * model_.per_row + logit_bytes + device_.overhead_bytes(capacity),
+            .draft = draft_};
   }
 
   bool capped() const { return options_.device_memory > 0 && options_.device_memory < free_; }
@@ -141,6 +162,7 @@ class Planner {
   std::string advice(int context) const {
     std::string text = shorter_context(context).value_or("use a smaller model or quantisation");
     if (options_.lanes > 1 && model_.weights < budget()) text += ", or fewer lanes";
+    if (draft_.kind != DrafterKind::kOff) text += ", or --draft off";
     if (capped()) text += ", or allow more memory";
     return text;
   }
@@ -148,6 +170,7 @@ class Planner {
   const Device& device_;
   Footprint model_;
   EngineOptions options_;
+  DraftPlan draft_;
   size_t free_;
 };
 
@@ -157,12 +180,25 @@ MemoryPlan plan_memory(const Device& device, const Checkpoint& checkpoint,
                        const EngineOptions& options) {
   const ModelConfig config = read_config(checkpoint);
   check_options(options, config);
-  const Planner planner(device, Model::footprint(checkpoint, device, options.kv, 0), options);
+  const std::vector<DraftPlan> drafts = draft_plans(device, checkpoint, options);
 
   const bool chosen = options.context > 0;
   const int least = chosen ? options.context : std::min(config.context, kLeastDefaultContext);
-  planner.require(least);
-  return planner.plan(chosen ? least : std::max(least, planner.default_context(config.context)));
+  const auto plan_by = [&](const Planner& planner) {
+    return planner.plan(chosen ? least : std::max(least, planner.default_context(config.context)));
+  };
+  const Planner plainest(device, checkpoint, options, drafts.back());
+  plainest.require(least);
+  MemoryPlan plain = plan_by(plainest);
+
+  // Drafts that nobody asked for leave the margin free, and most of the pool.
+  for (const DraftPlan& draft : std::span(drafts).first(drafts.size() - 1)) {
+    const Planner planner(device, checkpoint, options, draft);
+    if (!planner.fits_with_margin(least)) continue;
+    MemoryPlan plan = plan_by(planner);
+    if (3 * plan.capacity.pages >= 2 * plain.capacity.pages) return plan;
+  }
+  return plain;
 }
 
 }  // namespace lockstep

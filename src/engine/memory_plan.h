@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "engine/draft_plan.h"
 #include "engine/options.h"
 #include "formats/checkpoint.h"
 #include "ops/backend.h"
@@ -18,6 +19,7 @@ struct MemoryPlan {
   // In host memory, so no part of the total. Zero where the pool holds every lane's whole context.
   int swap_pages = 0;
   size_t swap_bytes = 0;
+  DraftPlan draft;
 
   size_t total_bytes() const { return weight_bytes + state_bytes + kv_bytes + working_bytes; }
 };

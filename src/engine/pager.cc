@@ -10,8 +10,8 @@
 namespace lockstep {
 namespace {
 
-int pages_needed(const Sequence& sequence) {
-  return divide_up(std::max(sequence.prompt_size(), sequence.position + 1), kPageTokens);
+int pages_needed(const Sequence& sequence, int reach = 0) {
+  return divide_up(std::max(sequence.prompt_size(), sequence.position + 1) + reach, kPageTokens);
 }
 
 int pages_missing(const Sequence& sequence) {
@@ -42,6 +42,11 @@ Pager::Pager(const MemoryPlan& plan, KvCache& cache)
       swap_area_(reserve_untouched(plan.swap_bytes)) {}
 
 void Pager::provide(std::span<Sequence> running) {
+  for (Sequence& sequence : running) {
+    if (pages_missing(sequence) >= 0) continue;
+    pool_.give_back(sequence.pages.back());
+    sequence.pages.pop_back();
+  }
   bool older_stalled = false;
   for (size_t i = 0; i < running.size(); ++i) {
     running[i].stalled = pages_missing(running[i]) > 0 && (older_stalled || !supply(running, i));
@@ -57,6 +62,16 @@ bool Pager::admit(Sequence& newcomer, std::span<const Sequence> running) {
   if (needed + growing > pool_.available() || needed > allowance_after(running)) return false;
   fill(newcomer);
   return true;
+}
+
+void Pager::lend(std::span<Sequence> running, int reach) {
+  for (size_t i = 0; i < running.size() && !running[i].stalled && !pool_.empty(); ++i) {
+    Sequence& sequence = running[i];
+    if (pages_needed(sequence, reach) > sequence.pages_held() &&
+        allowance_after(running.first(i)) > 0) {
+      sequence.pages.push_back(pool_.take());
+    }
+  }
 }
 
 void Pager::release(Sequence& sequence) {

@@ -13,6 +13,9 @@
 //
 // A page leaves only to make room for a new one, never for one that comes back, so there can be no
 // more swaps than pages of replies.
+//
+// Drafts live on loans: a free page, under the same rules, which goes back after the step unless
+// the sequence has grown into it. So they make no sequence wait or swap.
 #pragma once
 
 #include <cstddef>
@@ -39,6 +42,9 @@ class Pager {
   // After provide(): gives a newcomer its prompt's pages, unless a sequence is stalled, or that
   // would not leave a free page for each that can still grow.
   bool admit(Sequence& newcomer, std::span<const Sequence> running);
+  // After admit(): lends a page to each sequence whose own do not cover `reach` more positions,
+  // where there is one to spare. provide() takes the loans back.
+  void lend(std::span<Sequence> running, int reach);
   void release(Sequence& sequence);
 
   int pages_used() const { return pool_.lent(); }

@@ -23,6 +23,7 @@ class CountedListener final : public Listener {
 
   void on_prompt_progress(int tokens_read) override { inner_->on_prompt_progress(tokens_read); }
   void on_prompt_token(const Draw& scored) override { inner_->on_prompt_token(scored); }
+  void on_round(int drafted, int accepted) override { inner_->on_round(drafted, accepted); }
   bool on_token(const Draw& draw) override { return inner_->on_token(draw); }
   void on_failure(std::string_view cause) override { inner_->on_failure(cause); }
   void on_finish(Finish reason, int rounds) override {
@@ -50,6 +51,7 @@ struct Runner::Parts {
       : engine(owned),
         options(std::move(given)),
         limits(engine.limits()),
+        lookup(engine.plan().draft.lookup),
         most_open(static_cast<size_t>(engine.plan().capacity.slots) + options.queue),
         thread([this] { run(); }) {}
 
@@ -95,6 +97,7 @@ struct Runner::Parts {
   Engine& engine;
   const Options options;
   const RequestLimits limits;
+  const bool lookup;
   const size_t most_open;
   std::atomic<size_t> open = 0;  // sequences; it rises only under the mutex
   Mail in_hand;                  // of the engine's thread
@@ -128,7 +131,8 @@ Runner::Ticket Runner::submit(std::vector<Submission> submissions) {
   sequences.reserve(count);
   for (Submission& each : submissions) {
     auto listener = std::make_shared<CountedListener>(std::move(each.listener), parts.open);
-    sequences.push_back(make_sequence(std::move(each.request), std::move(listener), parts.limits));
+    sequences.push_back(
+        make_sequence(std::move(each.request), std::move(listener), parts.limits, parts.lookup));
   }
 
   const std::lock_guard lock(parts.mutex);

@@ -12,21 +12,35 @@ Scheduler::Scheduler(const Capacity& capacity) : capacity_(capacity) {
   readers_.reserve(capacity.slots);
 }
 
-const Step& Scheduler::schedule(std::span<const Sequence> running) {
+Step& Scheduler::schedule(std::span<const Sequence> running) {
   step_.tokens.clear();
   step_.lanes.clear();
   step_.outputs.clear();
+  step_.lookahead = 0;
   readers_.clear();
   for (const Sequence& sequence : running) {
     if (sequence.stalled) continue;
     if (sequence.reading_prompt()) {
       readers_.push_back(&sequence);
     } else {
-      add_lane(sequence, {&sequence.last, 1});
+      add_reply(sequence);
     }
   }
   add_prompts();
   return step_;
+}
+
+void Scheduler::add_reply(const Sequence& sequence) {
+  const DraftTree& drafts = sequence.drafts;
+  Lane& lane = add_lane(sequence, std::span(drafts.tokens).first(drafts.rows));
+  step_.tokens[lane.first_row] = sequence.last;
+  lane.replying = true;
+  lane.tree = drafts.shape;
+  lane.accepted = sequence.accepted;
+  for (int i = 0; i < lane.rows; ++i) {
+    step_.outputs.push_back(
+        {.row = lane.first_row + i, .slot = lane.slot, .position = lane.position_of(i) + 1});
+  }
 }
 
 void Scheduler::add_prompts() {
@@ -37,7 +51,7 @@ void Scheduler::add_prompts() {
                     [](const Sequence* each) { return std::pair(each->unread(), each); });
   for (const Sequence* sequence : readers_) {
     if (const int rows = chunk_rows(*sequence); rows > 0) {
-      add_lane(*sequence, std::span(sequence->request.prompt).subspan(sequence->position, rows));
+      add_chunk(*sequence, rows);
     } else if (sequence == oldest) {
       oldest_passed_over_ = true;
     }
@@ -52,7 +66,7 @@ int Scheduler::chunk_rows(const Sequence& sequence) const {
   return sequence.unread() <= room ? sequence.unread() : room / kPageTokens * kPageTokens;
 }
 
-void Scheduler::add_lane(const Sequence& sequence, std::span<const Token> tokens) {
+Lane& Scheduler::add_lane(const Sequence& sequence, std::span<const Token> tokens) {
   const int rows = static_cast<int>(tokens.size());
   const size_t needed = divide_up(sequence.position + rows, kPageTokens);
   step_.lanes.push_back({.slot = sequence.slot,
@@ -61,11 +75,13 @@ void Scheduler::add_lane(const Sequence& sequence, std::span<const Token> tokens
                          .rows = rows,
                          .pages = std::span(sequence.pages).first(needed)});
   step_.tokens.insert(step_.tokens.end(), tokens.begin(), tokens.end());
-  add_outputs(sequence, step_.lanes.back());
+  return step_.lanes.back();
 }
 
-void Scheduler::add_outputs(const Sequence& sequence, const Lane& lane) {
+void Scheduler::add_chunk(const Sequence& sequence, int rows) {
   const Request& request = sequence.request;
+  Lane& lane = add_lane(sequence, std::span(request.prompt).subspan(sequence.position, rows));
+  if (rows < sequence.unread()) lane.next = request.prompt[sequence.position + rows];
   for (int i = 0; i < lane.rows; ++i) {
     const int next = lane.position + i + 1;
     const bool known = next < sequence.prompt_size();

@@ -15,15 +15,17 @@ bool means_greedy(const Sampling& sampling) {
 }  // namespace
 
 Sequence make_sequence(Request request, std::shared_ptr<Listener> listener,
-                       const RequestLimits& limits) {
+                       const RequestLimits& limits, bool lookup) {
   check_request(request, limits);
   if (means_greedy(request.sampling)) request.sampling.temperature = 0;
   Sequence sequence{.request = std::move(request), .listener = std::move(listener)};
   const int prompt = sequence.prompt_size();
   const int longest_reply = std::min(sequence.request.max_tokens, limits.context - prompt);
+  sequence.longest_reply = longest_reply;
+  if (lookup && longest_reply > 1) sequence.lookup.emplace(sequence.request.prompt, longest_reply);
   // The model never reads a reply's last token.
   sequence.most_pages = divide_up(prompt + std::max(longest_reply - 1, 0), kPageTokens);
-  sequence.pages.reserve(sequence.most_pages);
+  sequence.pages.reserve(sequence.most_pages + 1);  // and one on loan
   sequence.swapped.reserve(sequence.most_pages);
   return sequence;
 }
