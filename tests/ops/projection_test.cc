@@ -300,6 +300,29 @@ class ProjectionTest : public DeviceTest {
     }
   }
 
+  // Each count has a kernel of its own. Its last eight rows are partly padding in the second step.
+  void check_every_count(const Case& op, const Matrices& in) {
+    SCOPED_TRACE(op.name);
+    const auto backend = device().open(kCapacity);
+    const Runner run = op.load(*backend);
+    Matrices alone;
+    for (int left = 128; left > 0; --left) {
+      Matrices row = last_rows(in, left);
+      for (Matrix& each : row) each.values.resize(each.width);
+      const Matrices out = run(row);
+      alone.resize(out.size());
+      for (size_t i = 0; i < out.size(); ++i) {
+        alone[i].width = out[i].width;
+        alone[i].values.insert(alone[i].values.end(), out[i].values.begin(), out[i].values.end());
+      }
+    }
+    for (int count = 8; count <= 128; count += 8) {
+      for (const int rows : {count, count - 3}) {
+        ASSERT_TRUE(same(run(last_rows(in, rows)), last_rows(alone, rows)));
+      }
+    }
+  }
+
   // The first step is of another capacity, and the later ones repeat a size, to replay a graph.
   static void check_same_on(std::span<const DeviceOptions> devices, const Case& op,
                             const Matrices& in) {
@@ -355,6 +378,33 @@ TEST_P(ProjectionTest, JoinsPartsOfMixedTypesAndAddsABias) {
   const std::vector alike{weights(DType::kIQ4_NL, 70, 576), weights(DType::kIQ4_NL, 6, 576),
                           weights(DType::kIQ4_NL, 6, 576)};
   check(projection(alike, values(82, 1).values), {values(576)});
+}
+
+TEST_P(ProjectionTest, JoinsManyPartsOfOneTypeOnTheRouteOfOne) {
+  std::vector<Tensor> parts(10);
+  for (Tensor& part : parts) part = weights(DType::kQ8_0, 24, 256);
+  check(projection(parts), {values(256, 9)});
+  const auto backend = device().open(kCapacity);
+  EXPECT_EQ(backend->make_projection(parts, {})->route(),
+            backend->make_projection({parts.data(), 1}, {})->route());
+}
+
+TEST_P(ProjectionTest, EveryRowCountGivesTheBitsOfARowAlone) {
+  for (const TypeTraits& type : kTypes) {
+    if (!GetParam().cuda && type.type != DType::kIQ4_XS && type.type != DType::kBF16) continue;
+    check_every_count(chain(chain_weights(type.type, 256, 1280, 78)), {tokens(78)});
+  }
+}
+
+// Blocks take several tiles each, or share one with many others; their stages differ in size.
+TEST_P(ProjectionTest, LargeShapesGiveTheBitsOfARowAloneAtEveryRowCount) {
+  if (!GetParam().cuda) GTEST_SKIP() << "the shapes are those of the GPU's division of work";
+  check_every_count(residual(large_weights(DType::kIQ4_XS, 20000, 512), norm(20000)),
+                    {values(512, 128), values(20000, 128)});
+  check_every_count(projection({large_weights(DType::kQ8_0, 256, 12800)}), {values(12800, 128)});
+  check_every_count(
+      projection({large_weights(DType::kIQ4_XS, 6144, 5120), weights(DType::kQ8_0, 96, 5120)}),
+      {values(5120, 128)});
 }
 
 TEST_P(ProjectionTest, GatesEveryType) {

@@ -67,6 +67,28 @@ __device__ inline void store_relaxed(uint4* to, uint4 v) {
                : "memory");
 }
 
+// Under a predicate. From an `if`, the compiler would make a branch for each of a run of these.
+__device__ inline float2 load_or_zero(bool wanted, const float2* from) {
+  float2 v{};
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p ld.global.v2.f32 {%0,%1}, [%3]; }"
+               : "+f"(v.x), "+f"(v.y)
+               : "r"(int{wanted}), "l"(from)
+               : "memory");
+  return v;
+}
+__device__ inline void store_if(bool wanted, float2* to, float2 v) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; @p st.global.v2.f32 [%1], {%2,%3}; }" ::"r"(
+                   int{wanted}),
+               "l"(to), "f"(v.x), "f"(v.y)
+               : "memory");
+}
+__device__ inline void store_if(bool wanted, float* to, float v) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.s32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(int{wanted}),
+      "l"(to), "f"(v)
+      : "memory");
+}
+
 // A barrier for the block's first kThreads threads.
 template <int kThreads>
 __device__ inline void sync_first_threads() {
@@ -93,33 +115,50 @@ __device__ inline uint64_t matrix_descriptor(uint32_t address, int along_k, int 
 }
 
 // clang-format off
-#define SUMS4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define SUMS16(i) SUMS4(i), SUMS4(i + 4), SUMS4(i + 8), SUMS4(i + 12)
-#define FIRST16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define FIRST32 FIRST16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define FIRST64 FIRST32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-                        ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define GROUP_MMA(n, sums, inputs, ...)                                                    \
-  if constexpr (N == n)                                                                    \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 {" sums "}, "     \
-                 inputs ", 1, 1, 1, 0;"                                                    \
-                 : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+// The numbers of the registers that hold the sums of N tokens, but the first.
+#define LOCKSTEP_SUMS_16(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7)
+#define LOCKSTEP_SUMS_24(X) LOCKSTEP_SUMS_16(X) X(8) X(9) X(10) X(11)
+#define LOCKSTEP_SUMS_32(X) LOCKSTEP_SUMS_24(X) X(12) X(13) X(14) X(15)
+#define LOCKSTEP_SUMS_40(X) LOCKSTEP_SUMS_32(X) X(16) X(17) X(18) X(19)
+#define LOCKSTEP_SUMS_48(X) LOCKSTEP_SUMS_40(X) X(20) X(21) X(22) X(23)
+#define LOCKSTEP_SUMS_56(X) LOCKSTEP_SUMS_48(X) X(24) X(25) X(26) X(27)
+#define LOCKSTEP_SUMS_64(X) LOCKSTEP_SUMS_56(X) X(28) X(29) X(30) X(31)
+#define LOCKSTEP_SUMS_72(X) LOCKSTEP_SUMS_64(X) X(32) X(33) X(34) X(35)
+#define LOCKSTEP_SUMS_80(X) LOCKSTEP_SUMS_72(X) X(36) X(37) X(38) X(39)
+#define LOCKSTEP_SUMS_88(X) LOCKSTEP_SUMS_80(X) X(40) X(41) X(42) X(43)
+#define LOCKSTEP_SUMS_96(X) LOCKSTEP_SUMS_88(X) X(44) X(45) X(46) X(47)
+#define LOCKSTEP_SUMS_104(X) LOCKSTEP_SUMS_96(X) X(48) X(49) X(50) X(51)
+#define LOCKSTEP_SUMS_112(X) LOCKSTEP_SUMS_104(X) X(52) X(53) X(54) X(55)
+#define LOCKSTEP_SUMS_120(X) LOCKSTEP_SUMS_112(X) X(56) X(57) X(58) X(59)
+#define LOCKSTEP_SUMS_128(X) LOCKSTEP_SUMS_120(X) X(60) X(61) X(62) X(63)
+#define LOCKSTEP_SUM_NAME(i) ",%" #i
+#define LOCKSTEP_SUM_OPERAND(i) , "+f"(d[i])
+#define LOCKSTEP_GROUP_MMA(n, inputs)                                                  \
+  if constexpr (N == n)                                                                \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 {%0"          \
+                 LOCKSTEP_SUMS_##n(LOCKSTEP_SUM_NAME) "}, " inputs ", 1, 1, 1, 0;"     \
+                 : "+f"(d[0]) LOCKSTEP_SUMS_##n(LOCKSTEP_SUM_OPERAND)                  \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 
 // d[64 x N] += a[64 x 16] b[16 x N] for four warps, with the same bits as warp_mma.
 template <int N>
 __device__ inline void group_mma(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b) {
-  static_assert(N == 32 || N == 64 || N == 128);
-  GROUP_MMA(32, FIRST16, "{%16,%17,%18,%19}, %20", SUMS16(0));
-  GROUP_MMA(64, FIRST32, "{%32,%33,%34,%35}, %36", SUMS16(0), SUMS16(16));
-  GROUP_MMA(128, FIRST64, "{%64,%65,%66,%67}, %68", SUMS16(0), SUMS16(16), SUMS16(32), SUMS16(48));
+  static_assert(N >= 24 && N <= 128 && N % 8 == 0);
+  LOCKSTEP_GROUP_MMA(24, "{%12,%13,%14,%15}, %16");
+  LOCKSTEP_GROUP_MMA(32, "{%16,%17,%18,%19}, %20");
+  LOCKSTEP_GROUP_MMA(40, "{%20,%21,%22,%23}, %24");
+  LOCKSTEP_GROUP_MMA(48, "{%24,%25,%26,%27}, %28");
+  LOCKSTEP_GROUP_MMA(56, "{%28,%29,%30,%31}, %32");
+  LOCKSTEP_GROUP_MMA(64, "{%32,%33,%34,%35}, %36");
+  LOCKSTEP_GROUP_MMA(72, "{%36,%37,%38,%39}, %40");
+  LOCKSTEP_GROUP_MMA(80, "{%40,%41,%42,%43}, %44");
+  LOCKSTEP_GROUP_MMA(88, "{%44,%45,%46,%47}, %48");
+  LOCKSTEP_GROUP_MMA(96, "{%48,%49,%50,%51}, %52");
+  LOCKSTEP_GROUP_MMA(104, "{%52,%53,%54,%55}, %56");
+  LOCKSTEP_GROUP_MMA(112, "{%56,%57,%58,%59}, %60");
+  LOCKSTEP_GROUP_MMA(120, "{%60,%61,%62,%63}, %64");
+  LOCKSTEP_GROUP_MMA(128, "{%64,%65,%66,%67}, %68");
 }
 // clang-format on
-
-#undef GROUP_MMA
-#undef FIRST64
-#undef FIRST32
-#undef FIRST16
-#undef SUMS16
-#undef SUMS4
 
 }  // namespace lockstep::cuda

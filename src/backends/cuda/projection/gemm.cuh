@@ -2,56 +2,17 @@
 //
 // Each block multiplies its run of units. The block that holds a tile's first units reaches them
 // last, so it adds the other blocks' partial sums, in K order, and hands the tile to the epilogue.
-//
-// An epilogue has:
-//   kLargeRing               see ring_limit()
-//   prepare<N>(tile)         starts the loads that finish() needs, and returns their results
-//   finish<N>(tile, prepared, values)
 #pragma once
 
-#include <algorithm>
-
+#include "backends/cuda/projection/gemm_epilogues.cuh"
 #include "backends/cuda/projection/gemm_partials.cuh"
-#include "backends/cuda/projection/packed_matrix.cuh"
 
 namespace lockstep::cuda {
 
-// Eight warps multiply, one requests the copies, and one finds the tokens' scales.
-inline constexpr int kGemmThreads = kTileThreads + 2 * kWarpSize;
-
-struct Gemm {
-  PackedView weights;
-  OperandView x;
-  const int* live;
-  int first_token;
-  uint4* partials;
-  int stages, stage_bytes;
-};
-
-// What a thread of an epilogue finishes: two neighbouring rows of W, for some of the tokens.
-struct TileShare {
-  int tile;
-  int output;       // of the first of the two rows
-  int end_output;   // rows from here on are padding
-  int first_token;  // of the launch
-  int live;         // tokens from here on are padding
-  float* scratch;   // shared memory: a float for each warp and token
-
-  // The token of the values 4j + c and 4j + 2 + c, where i = 2j + c.
-  __device__ int token(int i) const {
-    return first_token + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-  }
-  __device__ static float2 pair(const float* values, int i) {
-    return {values[i / 2 * 4 + i % 2], values[i / 2 * 4 + i % 2 + 2]};
-  }
-};
-
-template <int N>
 struct alignas(128) GemmControl {
   RingBarriers ring;
   Barrier scaled;
-  alignas(8) float token_scales[N];
-  float scratch[kTileWarps * N];
+  float token_scales[kMostGemmTokens];
 };
 
 // Calls visit(weights, bytes, input group) for each stage of a run, until it returns false.
@@ -105,10 +66,9 @@ __device__ inline void request_stages(const Gemm& gemm, Ring ring, int tile_unit
                  });
 }
 
-template <int N, class Epilogue>
-__device__ inline void multiply_tiles(const Gemm& gemm, const Epilogue& epilogue,
-                                      GemmControl<N>& control, Ring ring, int tile_units,
-                                      int block) {
+template <int N>
+__device__ inline void multiply_tiles(const Gemm& gemm, GemmControl& control, Ring ring,
+                                      int tile_units, int block) {
   const PackedView& weights = gemm.weights;
   const Partials<N> partials(gemm.partials);
   const int end = weights.cuts[block + 1];
@@ -129,17 +89,15 @@ __device__ inline void multiply_tiles(const Gemm& gemm, const Epilogue& epilogue
     });
     await_previous_kernel();
     if (!holds_start) {
+      ring.release(ring.previous());
       partials.send(sums, block);
       continue;
     }
 
     const TileShare share{tile,
                           segment.first_output + (tile - segment.first_tile) * kTileRows + row,
-                          segment.first_output + segment.outputs,
-                          gemm.first_token,
-                          live,
-                          control.scratch};
-    const auto prepared = epilogue.template prepare<N>(share);
+                          segment.first_output + segment.outputs, gemm.first_token, live};
+    TileFinisher<N> finisher(gemm.epilogue, share);
     int end_block = block + 1;
     while (weights.cuts[end_block] < tile_end) ++end_block;
     partials.add(sums, block + 1, end_block);
@@ -150,19 +108,20 @@ __device__ inline void multiply_tiles(const Gemm& gemm, const Epilogue& epilogue
       const float token_scale = control.token_scales[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
       sums[i] = __fmul_rn(sums[i] * (i & 2 ? row_scales.y : row_scales.x), token_scale);
     }
-    epilogue.template finish<N>(share, prepared, sums);
+    finisher.finish(sums, ring.stage(ring.previous()));
+    // Unless the warp visibly rejoins, the compiler keeps the main loop out of uniform registers.
+    __syncwarp();
+    if (unit < end) ring.release(ring.previous());
   }
 }
 
-// Up to 64 tokens two blocks fit on a multiprocessor, so the next kernel's block fills its ring
-// while this one works.
-template <int N, int kColumns, class Epilogue>
-__global__ void __launch_bounds__(kGemmThreads, N <= 64 ? 2 : 1)
-    gemm_kernel(const __grid_constant__ Gemm gemm, const __grid_constant__ Epilogue epilogue) {
+template <int N, int kColumns>
+__global__ void __launch_bounds__(kGemmThreads, N <= kMostPairedTokens ? 2 : 1)
+    gemm_kernel(const __grid_constant__ Gemm gemm) {
 #if LOCKSTEP_HOPPER
   extern __shared__ __align__(128) char memory[];
-  auto& control = *reinterpret_cast<GemmControl<N>*>(memory);
-  if (threadIdx.x < gemm.stages) {
+  auto& control = *reinterpret_cast<GemmControl*>(memory);
+  if (threadIdx.x < kMaxStages) {
     control.ring.full[threadIdx.x].init(2);
     control.ring.empty[threadIdx.x].init(kTileThreads);
     if (threadIdx.x == 0) control.scaled.init(kWarpSize);
@@ -174,10 +133,12 @@ __global__ void __launch_bounds__(kGemmThreads, N <= 64 ? 2 : 1)
   // Counted backwards, a block waits only for blocks that started before it.
   const int block = gridDim.x - 1 - blockIdx.x;
   const int tile_units = kColumns > 0 ? kColumns / kUnitColumns : gemm.weights.tile_units;
-  const Ring ring{control.ring, memory + sizeof control, gemm.stages, gemm.stage_bytes};
+  const int stage_bytes = kInputBytes<N> + gemm.weights.largest_stage_bytes[block];
+  const int stages = min(kMaxStages, (gemm.shared_bytes - int{sizeof control}) / stage_bytes);
+  const Ring ring{control.ring, memory + sizeof control, stages, stage_bytes};
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   if (warp < kTileWarps) {
-    multiply_tiles<N>(gemm, epilogue, control, ring, tile_units, block);
+    multiply_tiles<N>(gemm, control, ring, tile_units, block);
   } else if (warp > kTileWarps) {
     await_previous_kernel();
     for (int token = threadIdx.x % kWarpSize; token < N; token += kWarpSize) {
@@ -191,45 +152,13 @@ __global__ void __launch_bounds__(kGemmThreads, N <= 64 ? 2 : 1)
 #endif
 }
 
-// The shared memory that a block takes. Two blocks of one launch must never share a multiprocessor,
-// or it ends far later than the others. So the epilogue that follows a small kernel, and finds
-// whole multiprocessors free, takes more than half; the others follow it, and take the rest.
-template <int N, class Epilogue>
-int ring_limit(const Card& card) {
-  constexpr int kReservedPerBlock = 1024, kTilt = 2048;
-  if (N > 64) return card.shared_bytes;
-  return (card.shared_bytes - kReservedPerBlock) / 2 + (Epilogue::kLargeRing ? kTilt : -kTilt);
-}
-
-template <int N, int kColumns, class Epilogue>
-void launch_gemm(Context& context, Gemm gemm, const Epilogue& epilogue) {
-  const int shared_bytes = ring_limit<N, Epilogue>(context.card());
-  gemm.stage_bytes = kInputBytes<N> + gemm.weights.largest_stage_bytes;
-  gemm.stages =
-      std::min<int>(kMaxStages, (shared_bytes - sizeof(GemmControl<N>)) / gemm.stage_bytes);
-  context.launch(gemm_kernel<N, kColumns, Epilogue>,
-                 {dim3(gemm.weights.blocks), kGemmThreads, shared_bytes}, gemm, epilogue);
-}
-
-template <int kColumns, class Epilogue>
-void launch_gemms(Context& context, Gemm gemm, int tokens, const Epilogue& epilogue) {
-  if (tokens <= 8) return launch_gemm<8, kColumns>(context, gemm, epilogue);
-  if (tokens <= 16) return launch_gemm<16, kColumns>(context, gemm, epilogue);
-  if (tokens <= 32) return launch_gemm<32, kColumns>(context, gemm, epilogue);
-  if (tokens <= 64) return launch_gemm<64, kColumns>(context, gemm, epilogue);
-  for (; gemm.first_token < tokens; gemm.first_token += 128) {
-    launch_gemm<128, kColumns>(context, gemm, epilogue);
+// Compiles a kernel for each multiple of 8 from kFirst to kLast.
+template <int kFirst, int kLast, int kColumns = 0>
+GemmKernel find_gemm(int tokens) {
+  if constexpr (kFirst < kLast) {
+    if (tokens > kFirst) return find_gemm<kFirst + 8, kLast, kColumns>(tokens);
   }
-}
-
-template <int... kFixedColumns, class Epilogue>
-void PackedMatrix::launch(const OperandView& x, RowCount count, const Epilogue& epilogue) const {
-  const Gemm gemm{view_, x, count.live, 0, partials_};
-  auto launcher = launch_gemms<0, Epilogue>;
-  if (fixed_columns_) {
-    ((launcher = x.width == kFixedColumns ? launch_gemms<kFixedColumns, Epilogue> : launcher), ...);
-  }
-  launcher(context_, gemm, count.bound, epilogue);
+  return gemm_kernel<kFirst, kColumns>;
 }
 
 }  // namespace lockstep::cuda

@@ -3,6 +3,9 @@
 // The data is its own flag: a reader polls until no word is kEmpty, then empties the place again.
 #pragma once
 
+#include <algorithm>
+
+#include "backends/cuda/projection/gemm_arguments.cuh"
 #include "backends/cuda/projection/gemm_pipeline.cuh"
 
 namespace lockstep::cuda {
@@ -23,23 +26,21 @@ class Partials {
 
   // Adds what these blocks sent, in their order.
   __device__ void add(Sums<N>& sums, int first_block, int end_block) const {
+#pragma unroll 1
     for (int block = first_block; block < end_block; block += kBlocks) {
+      uint4 got[kBlocks][kVectors];
+      while (!receive(got, block, end_block)) {
+      }
 #pragma unroll
-      for (int first = 0; first < kVectors; first += kRun) {
-        uint4 got[kBlocks][kRun];
-        while (!receive(got, block, end_block, first)) {
-        }
+      for (int i = 0; i < kBlocks; ++i) {
+        if (i > 0 && block + i >= end_block) break;
 #pragma unroll
-        for (int i = 0; i < kBlocks * kRun; ++i) {
-          const int sender = block + i / kRun;
-          const int v = first + i % kRun;
-          if (sender >= end_block) break;
-          const uint4 words = got[i / kRun][i % kRun];
-          sums[4 * v] += __uint_as_float(words.x);
-          sums[4 * v + 1] += __uint_as_float(words.y);
-          sums[4 * v + 2] += __uint_as_float(words.z);
-          sums[4 * v + 3] += __uint_as_float(words.w);
-          *at(sender, v) = {kEmpty, kEmpty, kEmpty, kEmpty};
+        for (int v = 0; v < kVectors; ++v) {
+          sums[4 * v] += __uint_as_float(got[i][v].x);
+          sums[4 * v + 1] += __uint_as_float(got[i][v].y);
+          sums[4 * v + 2] += __uint_as_float(got[i][v].z);
+          sums[4 * v + 3] += __uint_as_float(got[i][v].w);
+          *at(block + i, v) = {kEmpty, kEmpty, kEmpty, kEmpty};
         }
       }
     }
@@ -48,24 +49,25 @@ class Partials {
  private:
   static constexpr uint32_t kEmpty = 0xFFFFFFFF;  // a NaN that arithmetic never makes
   static constexpr int kVectors = N / 8;
-  // Eight loads are in flight: kRun vectors from each of kBlocks blocks.
-  static constexpr int kRun = kVectors < 8 ? kVectors : 8, kBlocks = 8 / kRun;
+  // How many blocks' sums one trip to L2 brings, as far as the registers go.
+  static constexpr int kBlocks = std::clamp((N <= kMostPairedTokens ? 10 : 20) / kVectors, 1, 4);
 
   __device__ uint4* at(int block, int vector) const {
-    return base_ + (block * kVectors + vector) * kTileThreads;
+    return base_ + block * kVectors * kTileThreads + vector * kTileThreads;
   }
 
-  __device__ bool receive(uint4 (&got)[kBlocks][kRun], int block, int end_block, int first) const {
+  __device__ bool receive(uint4 (&got)[kBlocks][kVectors], int block, int end_block) const {
 #pragma unroll
-    for (int i = 0; i < kBlocks * kRun; ++i) {
-      const int sender = block + i / kRun;
-      got[i / kRun][i % kRun] =
-          sender < end_block ? load_relaxed(at(sender, first + i % kRun)) : uint4{};
+    for (int i = 0; i < kBlocks; ++i) {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        got[i][v] = i == 0 || block + i < end_block ? load_relaxed(at(block + i, v)) : uint4{};
+      }
     }
     uint32_t largest = 0;
 #pragma unroll
-    for (int i = 0; i < kBlocks * kRun; ++i) {
-      const uint4 words = got[i / kRun][i % kRun];
+    for (int i = 0; i < kBlocks * kVectors; ++i) {
+      const uint4 words = got[i / kVectors][i % kVectors];
       largest = max(max(max(largest, words.x), words.y), max(words.z, words.w));
     }
     return largest != kEmpty;

@@ -25,7 +25,9 @@ struct Ring {
   int stages, stage_bytes;
   int index = 0, parity = 0;
 
-  __device__ char* stage() const { return memory + index * stage_bytes; }
+  __device__ char* stage(int stage_index) const { return memory + stage_index * stage_bytes; }
+  __device__ char* stage() const { return stage(index); }
+  __device__ int previous() const { return (index == 0 ? stages : index) - 1; }
   __device__ void advance() {
     if (++index == stages) index = 0, parity ^= 1;
   }
@@ -51,9 +53,10 @@ class UnitMultiplier {
  public:
   __device__ UnitMultiplier(Ring& ring, Sums<N>& sums) : ring_(ring), sums_(sums) {}
 
+  // Leaves the last stage for the caller to use and release.
   __device__ void multiply(int units) {
 #pragma unroll 1
-    for (int unit = 0; unit < units; ++unit) {
+    while (true) {
       Header header;
 #pragma unroll
       for (int part = 0; part < Format::kParts; ++part) {
@@ -67,9 +70,13 @@ class UnitMultiplier {
           multiply_by_group(codes, Format::scales(header, part), input, part);
         } else {
           multiply_by_warp(codes, Format::scales(header, part), input);
+          if (part + 1 < Format::kParts) ring_.release(ring_.index);
         }
+        held_ = ring_.index;
         ring_.advance();
       }
+      if (--units == 0) return;
+      ring_.release(held_);
     }
   }
 
@@ -103,7 +110,6 @@ class UnitMultiplier {
         warp_mma(sums_ + 4 * eight, a[1], b[2], b[3]);
       }
     }
-    ring_.release(ring_.index);
   }
 
   // One batch of steps is converted while the last is multiplied, so a stage is released only
@@ -112,7 +118,7 @@ class UnitMultiplier {
   template <class Scales>
   __device__ void multiply_by_group(const Codes& codes, const Scales& scales, uint32_t input,
                                     int part) {
-    constexpr int kBatch = N == 128 ? Format::kSteps / 2 : 2;
+    constexpr int kBatch = Format::kSteps / 2;
     const uint64_t b = matrix_descriptor(input, kCoreBytes, kEightBytes);
 #pragma unroll
     for (int first = 0; first < Format::kSteps; first += kBatch) {
@@ -128,12 +134,10 @@ class UnitMultiplier {
       group_wait<1>();
       if (first == 0 && part > 0) ring_.release(held_);
     }
-    held_ = ring_.index;
     if (part + 1 < Format::kParts) return;
     group_wait<0>();
 #pragma unroll
     for (float& sum : sums_) pin(sum);
-    ring_.release(held_);
   }
 
   Ring& ring_;

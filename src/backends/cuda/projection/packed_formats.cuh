@@ -66,6 +66,10 @@ __device__ inline uint32_t opaque(uint32_t word) {
   return word;
 }
 
+// A constant that seems to differ between the threads of a one-dimensional block, and so stays in a
+// register. The compiler may otherwise copy it from a uniform register before every use.
+__device__ inline uint32_t per_thread(uint32_t constant) { return constant + threadIdx.y; }
+
 struct Iq4Codes {
   __device__ static void pack_code(uint32_t* words, int i, int code) {
     words[i / 8] |= code << 4 * ((i & 4) | alternate_place(i));
@@ -78,8 +82,8 @@ struct Iq4Codes {
     const int shift = i / 2 % 2 * 16;
     const uint32_t codes = words[i / 4] >> shift;
     const uint32_t flipped = opaque(words[i / 4] ^ 0x88888888) >> shift;
-    const uint32_t bytes = 0x80808080 + permute(0x26190D01, 0x71594535, flipped) -
-                           permute(0x4153687F, 0x0A162331, codes);
+    const uint32_t bytes = 0x80808080 + permute(per_thread(0x26190D01), 0x71594535, flipped) -
+                           permute(per_thread(0x4153687F), 0x0A162331, codes);
     return scales.apply(alternate_bytes(opaque(bytes), i % 2), row);
   }
 };

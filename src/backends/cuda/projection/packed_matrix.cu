@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
+#include "backends/cuda/projection/gemm_arguments.cuh"
 #include "backends/cuda/projection/packed_formats.cuh"
 #include "backends/cuda/projection/packed_matrix.cuh"
 #include "backends/cuda/projection/repack.h"
@@ -10,7 +12,8 @@ namespace {
 
 // A tile of partial sums for each block, at the most tokens. Between launches every bit is set.
 struct PartialSums {
-  DeviceArray<uint4> vectors{size_t{PackedView::kMaxBlocks} * kTileRows * 128 / 4, 0xFF};
+  DeviceArray<uint4> vectors{size_t{PackedView::kMaxBlocks} * kTileRows * kMostGemmTokens / 4,
+                             0xFF};
 };
 
 Segment layout_of(DType type) {
@@ -27,6 +30,12 @@ int64_t unit_cost(const Segment& segment) {
   return std::max(segment.unit_bytes(), Q5KFormat::kUnitBytes);
 }
 
+// One block adds a tile's partial sums, one after another. So a small matrix leaves multiprocessors
+// idle, where more blocks to a tile would cost more in additions than they save in units.
+int most_blocks_to_a_tile(int tile_units) {
+  return std::clamp(static_cast<int>(std::sqrt(tile_units)), std::min(5, tile_units), tile_units);
+}
+
 // Deals the units to the blocks in runs of equal cost. Nothing here knows the batch, so a row's
 // sums have one order.
 void cut(std::span<const Segment> segments, int multiprocessors, PackedView& view) {
@@ -37,7 +46,8 @@ void cut(std::span<const Segment> segments, int multiprocessors, PackedView& vie
   int64_t total = 0;
   for (const Segment& segment : segments) total += units_of(segment) * unit_cost(segment);
 
-  view.blocks = std::min({units, multiprocessors, PackedView::kMaxBlocks});
+  view.blocks = std::min({segments.back().end_tile * most_blocks_to_a_tile(view.tile_units),
+                          multiprocessors, PackedView::kMaxBlocks});
   for (int block = 1; block <= view.blocks; ++block) {
     int64_t left = total * block / view.blocks;
     int unit = 0;
@@ -47,6 +57,33 @@ void cut(std::span<const Segment> segments, int multiprocessors, PackedView& vie
     }
     view.cuts[block] = std::clamp(unit, view.cuts[block - 1] + 1, units - (view.blocks - block));
   }
+}
+
+void size_stages(std::span<const Segment> segments, PackedView& view) {
+  for (int block = 0; block < view.blocks; ++block) {
+    uint16_t& largest = view.largest_stage_bytes[block];
+    for (const Segment& segment : segments) {
+      if (segment.first_tile * view.tile_units < view.cuts[block + 1] &&
+          segment.end_tile * view.tile_units > view.cuts[block]) {
+        largest = std::max<int>(largest, segment.header_bytes + segment.part_bytes);
+      }
+    }
+  }
+}
+
+// The shared memory that a block takes. Two blocks of one launch must never share a multiprocessor,
+// or it ends far later than the others. So the epilogue that follows a small kernel, and finds
+// whole multiprocessors free, takes more than half; the others follow it, and take the rest.
+int block_shared_bytes(const Card& card, int tokens, Epilogue::Kind kind) {
+  constexpr int kReservedPerBlock = 1024, kTilt = 2048;
+  if (tokens > kMostPairedTokens) return card.shared_bytes;
+  return (card.shared_bytes - kReservedPerBlock) / 2 +
+         (kind == Epilogue::Kind::kResidual ? kTilt : -kTilt);
+}
+
+GemmKernel gemm_for(int tokens, int fixed_columns) {
+  if (tokens <= 16) return narrow_gemm(tokens, fixed_columns);
+  return tokens <= kMostPairedTokens ? medium_gemm(tokens) : wide_gemm(tokens);
 }
 
 template <class Format>
@@ -103,10 +140,9 @@ PackedMatrix::PackedMatrix(Context& context, std::span<const Tensor> parts, Orde
     segment.first_tile = tiles;
     segment.end_tile = tiles += divide_up(segment.outputs, kTileRows);
     bytes += bytes_of(segment);
-    view_.largest_stage_bytes =
-        std::max(view_.largest_stage_bytes, segment.header_bytes + segment.part_bytes);
   }
   cut({view_.segments, runs.size()}, context.card().multiprocessors, view_);
+  size_stages({view_.segments, runs.size()}, view_);
 
   data_ = DeviceArray<char>(bytes);
   row_scales_ = DeviceArray<float>(size_t(tiles) * kTileRows);
@@ -128,6 +164,30 @@ size_t PackedMatrix::bytes(const TensorInfo& part) {
 
 std::string_view PackedMatrix::route() const {
   return Routes::name(fixed_columns_ ? Route::kFixedKGemm : Route::kTensorGemm);
+}
+
+void PackedMatrix::multiply(const OperandView& x, RowCount count, const float* bias,
+                            const RowsView& out) const {
+  launch(x, count, {Epilogue::Kind::kStore, bias, out, {}});
+}
+
+void PackedMatrix::multiply_gated(const OperandView& x, const OperandView& out) const {
+  launch(x, RowCount::rows(context_), {Epilogue::Kind::kGated, nullptr, {}, out});
+}
+
+void PackedMatrix::multiply_add(const OperandView& x, const ResidualTarget& target) const {
+  launch(x, RowCount::rows(context_),
+         {Epilogue::Kind::kResidual, target.gain, target.residual, target.normed});
+}
+
+void PackedMatrix::launch(const OperandView& x, RowCount count, const Epilogue& epilogue) const {
+  for (int first = 0; first < count.bound; first += kMostGemmTokens) {
+    const int tokens = std::min(round_up(count.bound - first, 8), kMostGemmTokens);
+    const int shared_bytes = block_shared_bytes(context_.card(), tokens, epilogue.kind);
+    context_.launch(gemm_for(tokens, fixed_columns_ ? x.width : 0),
+                    {dim3(view_.blocks), kGemmThreads, shared_bytes},
+                    {view_, x, count.live, first, partials_, shared_bytes, epilogue});
+  }
 }
 
 void PackedMatrix::embed(const ResidualTarget& target) const {

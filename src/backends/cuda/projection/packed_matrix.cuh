@@ -7,6 +7,8 @@
 
 namespace lockstep::cuda {
 
+struct Epilogue;
+
 // Neighbouring parts of one type. A segment starts a new tile.
 struct Segment {
   const char* data;
@@ -25,10 +27,11 @@ struct PackedView {
   Segment segments[kMaxSegments];
   const float* row_scales;  // for each row of each tile, undoes its gain
   int tile_units;
-  int largest_stage_bytes;
   // Block b of the GEMM multiplies the units from cuts[b] to cuts[b + 1], at least one.
   int blocks;
   int cuts[kMaxBlocks + 1];
+  // Of each block's weights, so that a few rows of a wide type do not cost every ring its depth.
+  uint16_t largest_stage_bytes[kMaxBlocks];
 
   __device__ const Segment& segment_of(int tile) const {
     const Segment* segment = segments;
@@ -59,8 +62,6 @@ class PackedMatrix final : public Matrix {
   void multiply_add(const OperandView& x, const ResidualTarget& target) const;
 
  private:
-  // Compiles kernels for the numbers of columns in kFixedColumns, and for any number.
-  template <int... kFixedColumns, class Epilogue>
   void launch(const OperandView& x, RowCount count, const Epilogue& epilogue) const;
 
   Context& context_;

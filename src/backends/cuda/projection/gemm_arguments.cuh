@@ -1,0 +1,47 @@
+// What the host knows of the GEMM: its arguments, and where to find a kernel for each token count.
+#pragma once
+
+#include "backends/cuda/activations.cuh"
+#include "backends/cuda/projection/packed_matrix.cuh"
+
+namespace lockstep::cuda {
+
+// Eight warps multiply, one requests the copies, and one finds the tokens' scales.
+inline constexpr int kGemmThreads = kTileThreads + 2 * kWarpSize;
+inline constexpr int kMostGemmTokens = 128;
+// Up to here two blocks fit on a multiprocessor, so the next kernel's block fills its ring while
+// this one works.
+inline constexpr int kMostPairedTokens = 64;
+
+// What becomes of the product. It is chosen at run time, so that all kinds share one main loop.
+struct Epilogue {
+  enum class Kind {
+    kStore,     // rows = product + per_output
+    kGated,     // operand = swiglu of the product's neighbouring outputs
+    kResidual,  // rows += product, and operand = per_output x rows, normed. The width is even
+  };
+
+  Kind kind;
+  const float* per_output;  // or null, for zeros
+  RowsView rows;
+  OperandView operand;
+};
+
+struct Gemm {
+  PackedView weights;
+  OperandView x;
+  const int* live;
+  int first_token;
+  uint4* partials;
+  int shared_bytes;
+  Epilogue epilogue;
+};
+
+using GemmKernel = void (*)(Gemm);
+
+// `tokens` is a multiple of 8. Each range has a file of its own, so that they compile side by side.
+GemmKernel narrow_gemm(int tokens, int fixed_columns);  // to 16; zero columns stands for any
+GemmKernel medium_gemm(int tokens);                     // to kMostPairedTokens
+GemmKernel wide_gemm(int tokens);                       // to kMostGemmTokens
+
+}  // namespace lockstep::cuda
