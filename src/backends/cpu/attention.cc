@@ -45,7 +45,7 @@ class HostAttention final : public HostOp<Attention>, public KvCache {
       if (leaves_trunk(lane.accepted)) kernels().cache_accepted(layer_, lane);
     }
     pool().for_each(step.rows(), [&](int row, int) {
-      const Lane& lane = *(std::ranges::upper_bound(step.lanes, row, {}, &Lane::first_row) - 1);
+      const Lane& lane = lane_of(step, row);
       kernels().cache_row(layer_, lane, row, host(in), out);
     });
   }

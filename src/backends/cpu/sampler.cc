@@ -77,7 +77,7 @@ class Drafts {
 };
 
 Drafts drafts_before(const Step& step, int row) {
-  const Lane& lane = *(std::ranges::upper_bound(step.lanes, row, {}, &Lane::first_row) - 1);
+  const Lane& lane = lane_of(step, row);
   return {step, lane, lane.replying ? lane.tree.path(row - lane.first_row) : 0};
 }
 
