@@ -64,7 +64,7 @@ __global__ void __launch_bounds__((2 + kPanelColumns) * kWarpSize, 3)
 template <class Page, Lanes kLanes>
 __global__ void __maxnreg__(kLanes != Lanes::kSingleRows ? 255
                             : Page::kQ8                  ? 112
-                                                         : 168)
+                                                         : 184)
     walk_segments(LayerView layer, Partials partials, Division division, const half* queries) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ uint4 shared[];
