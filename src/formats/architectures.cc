@@ -26,7 +26,7 @@ const Architecture& find(std::string_view Architecture::* field, std::string_vie
 }  // namespace
 
 const Architecture& find_gguf_architecture(std::string_view name) {
-  return find(&Architecture::name, name);
+  return name == kDflash.name ? kDflash : find(&Architecture::name, name);
 }
 
 const Architecture& find_folder_architecture(std::string_view model_type) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -30,6 +31,16 @@ float extreme(std::span<const float> values) {
     high = std::max(high, value);
   }
   return -low > high ? low : high;
+}
+
+// NaN counts as the largest. Magnitudes are ordered as their bits, and a maximum of integers
+// vectorises.
+float largest_magnitude(Group values) {
+  int32_t largest = 0;
+  for (const float value : values) {
+    largest = std::max(largest, std::bit_cast<int32_t>(value) & INT32_MAX);
+  }
+  return std::bit_cast<float>(largest);
 }
 
 // IQ4's levels are integers, so the nearest changes only at multiples of one half. These tables
@@ -115,7 +126,7 @@ void write_iq4_codes(Group values, float scale, uint8_t* codes) {
 // In each type the codes are chosen for the scale as it is stored, after its rounding.
 
 void encode_block(Group values, BlockQ8_0& block) {
-  block.d = float_to_f16(std::abs(extreme(values)) / 127);
+  block.d = float_to_f16(largest_magnitude(values) / 127);
   const float factor = reciprocal(f16_to_float(block.d));
   int8_t codes[kGroup];
   for (int i = 0; i < kGroup; ++i) {
@@ -158,8 +169,8 @@ void encode_blocks(std::span<const float> values, std::byte* out) {
 }  // namespace
 
 bool encode(DType type, std::span<const float> values, std::span<std::byte> blocks) {
-  if (!std::ranges::all_of(values, [](float value) { return std::abs(value) <= kMaxValue; })) {
-    return false;
+  for (size_t i = 0; i < values.size(); i += kGroup) {
+    if (!(largest_magnitude(values.subspan(i).first<kGroup>()) <= kMaxValue)) return false;
   }
   if (type == DType::kQ8_0) {
     encode_blocks<BlockQ8_0>(values, blocks.data());

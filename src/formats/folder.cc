@@ -52,7 +52,7 @@ Contents read_folder(const std::filesystem::path& folder) {
   Architecture architecture;
   Contents contents;
   naming_file(config_path, [&] {
-    architecture = find_folder_architecture(config.string("model_type"));
+    architecture = architecture_of(config);
     contents = convert_config(architecture, config);
     add_end_tokens(config, contents.metadata);
   });
@@ -69,7 +69,7 @@ Contents read_folder(const std::filesystem::path& folder) {
   const LazyTensors stored = read_safetensors(folder);
   naming_file(folder, [&] {
     convert_tensors(architecture, stored, contents);
-    tie_head(config, contents.tensors);
+    if (!architecture.drafter) tie_head(config, contents.tensors);
   });
   return contents;
 }

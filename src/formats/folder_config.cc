@@ -10,9 +10,10 @@
 namespace lockstep {
 namespace {
 
+constexpr int64_t kMaxSize = 1 << 20;
+
 // A count or a width, small enough that products of them do not overflow.
 int64_t size(const Metadata& config, std::string_view key, std::optional<int64_t> fallback = {}) {
-  constexpr int64_t kMaxSize = 1 << 20;
   const int64_t value = config.integer(key, fallback);
   if (value < 1 || value > kMaxSize) fail("{} is {}, outside 1 to {}", key, value, kMaxSize);
   return value;
@@ -52,8 +53,9 @@ void refuse_other_maths(const Architecture& architecture, const Metadata& config
     if (architecture.name != "qwen2") require(config, key, 0);
   }
   require(config, "num_experts", 0);
-  require(config, "is_causal", 1);
   require(config, "rope_interleaved", 0);
+  if (architecture.drafter) return;
+  require(config, "is_causal", 1);
   if (architecture.hybrid) require(config, "attn_output_gate", 1);
   if (config.integer("use_sliding_window", 0) != 0 && config.has("sliding_window") &&
       !config.has("layer_types") &&
@@ -101,7 +103,12 @@ class Converter {
     set("attention.layer_norm_rms_epsilon", positive(config_, "rms_norm_eps", 1e-6));
     convert_rope(head_size);
     if (architecture_.hybrid) convert_gated_delta();
-    if (config_.has("layer_types")) convert_layer_types(layers);
+    if (architecture_.drafter) {
+      convert_drafter(section(config_, "dflash_config", config_));
+      convert_windows(layers);
+    } else if (config_.has("layer_types")) {
+      convert_layer_types(layers);
+    }
     return std::move(contents_);
   }
 
@@ -124,6 +131,9 @@ class Converter {
     set("rope.dimension_count", rotary);
 
     const std::string type = rope.string("rope_type", rope.string("type", "default"));
+    if (architecture_.drafter && type != "default") {
+      fail("rope_type = {} is not supported in a drafter", quote(type));
+    }
     if (type == "llama3") {
       contents_.tensors["rope_freqs.weight"] =
           unchanged(llama3_frequency_divisors(rope, base, rotary));
@@ -153,21 +163,65 @@ class Converter {
     return architecture_.hybrid ? size(config_, "full_attention_interval", 4) : 1;
   }
 
-  // Lists the GDN layers only where the interval does not give them.
-  void convert_layer_types(int64_t layers) {
+  const std::vector<std::string>& layer_types(int64_t layers) const {
     const std::vector<std::string>& types = config_.strings("layer_types");
     if (std::ssize(types) != layers)
       fail("layer_types lists {} of {} layers", types.size(), layers);
+    return types;
+  }
+
+  // Lists the GDN layers only where the interval does not give them.
+  void convert_layer_types(int64_t layers) {
     const int64_t interval = attention_interval();
     std::vector<int64_t> recurrent;
     bool regular = true;
-    for (const std::string& type : types) {
+    for (const std::string& type : layer_types(layers)) {
       const bool linear = architecture_.hybrid && type == "linear_attention";
       if (!linear && type != "full_attention") fail("layer type {} is not supported", quote(type));
       recurrent.push_back(linear);
       regular = regular && linear == (recurrent.size() % interval != 0);
     }
     if (!regular) set("attention.recurrent_layers", std::move(recurrent));
+  }
+
+  void convert_drafter(const Metadata& settings) {
+    require(settings, "input_embedding_scale", 1);
+    require(settings, "sample_from_anchor", 0);
+    set("block_size", size(settings, "block_size", 16));
+    contents_.metadata.set("tokenizer.ggml.mask_token_id", settings.integer("mask_token_id"));
+    // GGUF names the layer that a tapped stream enters, and config.json the one that it leaves.
+    std::vector<int64_t> taps = settings.integers("target_layer_ids");
+    for (int64_t& tap : taps) {
+      if (tap < 0 || tap > kMaxSize) fail("target_layer_ids holds {}, which is no layer", tap);
+      ++tap;
+    }
+    set("target_layers", std::move(taps));
+    for (const char* key : {"conv_kernel_size", "conv_group_size", "selector_rank",
+                            "selector_top_k", "vocab_size", "num_target_layers"}) {
+      if (settings.has(key)) set(key, size(settings, key));
+    }
+    if (settings.has("is_causal")) set("attention.causal", settings.integer("is_causal"));
+    for (const auto& [from, to] : {std::pair{"output_multiplier", "logit_scale"},
+                                   {"final_logit_softcapping", "final_logit_softcapping"}}) {
+      if (settings.has(from)) set(to, single(settings.number(from)));
+    }
+  }
+
+  void convert_windows(int64_t layers) {
+    std::vector<int64_t> sliding(layers);
+    if (config_.has("layer_types")) {
+      std::ranges::transform(layer_types(layers), sliding.begin(), [](const std::string& type) {
+        if (type == "sliding_attention") return 1;
+        if (type != "full_attention") fail("layer type {} is not supported", quote(type));
+        return 0;
+      });
+    } else if (config_.integer("use_sliding_window", 0) != 0) {
+      const int64_t full = std::clamp<int64_t>(config_.integer("max_window_layers", 28), 0, layers);
+      std::fill(sliding.begin() + full, sliding.end(), 1);
+    }
+    if (std::ranges::count(sliding, 1) == 0) return;
+    set("attention.sliding_window", size(config_, "sliding_window"));
+    set("attention.sliding_window_pattern", std::move(sliding));
   }
 
   const Architecture& architecture_;
@@ -184,6 +238,17 @@ Metadata text_config(const Metadata& config) {
     if (config.has(key)) text.set(key, config.values().at(key));
   }
   return text;
+}
+
+const Architecture& architecture_of(const Metadata& config) {
+  const std::string type = config.string("model_type");
+  const bool named =
+      config.has("architectures") && config.strings("architectures")[0].starts_with("DFlash");
+  if (!named && section(config, "dflash_config").values().empty()) {
+    return find_folder_architecture(type);
+  }
+  if (type != "qwen3") fail("a drafter of model_type {} is not supported (qwen3 is)", quote(type));
+  return kDflash;
 }
 
 Contents convert_config(const Architecture& architecture, const Metadata& config) {

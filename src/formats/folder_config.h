@@ -9,6 +9,9 @@ namespace lockstep {
 // config.json with its text_config raised to the top.
 Metadata text_config(const Metadata& config);
 
+// Fails, naming it, if it is none of ours.
+const Architecture& architecture_of(const Metadata& config);
+
 // The model's keys without its MTP layers, and the tensors that follow from settings alone. Fails,
 // naming it, on a setting whose maths Lockstep does not compute.
 Contents convert_config(const Architecture& architecture, const Metadata& config);

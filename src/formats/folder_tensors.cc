@@ -38,6 +38,15 @@ constexpr Rule kMtpRules[] = {
     {"norm.weight", "nextn.shared_head_norm.weight", Values::kNorm},
 };
 
+constexpr Rule kDrafterRules[] = {
+    {"fc.weight", "fc.weight"},
+    {"hidden_norm.weight", "enc.output_norm.weight", Values::kNorm},
+    {"norm.weight", "output_norm.weight", Values::kNorm},
+    {"candidate_selector.hidden_projection.weight", "selector_hidden.weight"},
+    {"candidate_selector.predecessor_codebook", "selector_predecessor.weight"},
+    {"candidate_selector.successor_codebook", "selector_successor.weight"},
+};
+
 constexpr Rule kLayerRules[] = {
     {"input_layernorm.weight", "attn_norm.weight", Values::kNorm},
     {"self_attn.q_proj.weight", "attn_q.weight"},
@@ -56,6 +65,14 @@ constexpr Rule kPlainLayerRules[] = {
     {"self_attn.q_proj.bias", "attn_q.bias", Values::kF32},
     {"self_attn.k_proj.bias", "attn_k.bias", Values::kF32},
     {"self_attn.v_proj.bias", "attn_v.bias", Values::kF32},
+};
+
+constexpr Rule kDrafterLayerRules[] = {
+    {"post_attention_layernorm.weight", "ffn_norm.weight", Values::kNorm},
+    {"attention_conv.base_kernel", "attn_conv_base", Values::kF32},
+    {"attention_conv.kernel_projection.weight", "attn_conv_proj.weight"},
+    {"mlp_conv.base_kernel", "ffn_conv_base", Values::kF32},
+    {"mlp_conv.kernel_projection.weight", "ffn_conv_proj.weight"},
 };
 
 constexpr Rule kHybridLayerRules[] = {
@@ -110,9 +127,7 @@ class Converter {
 
     const bool mtp = architecture_.hybrid && strip(name, "mtp.");
     const std::optional<uint32_t> layer = strip_layer(name);
-    const Rule* rule = layer ? find_layer_rule(name)
-                       : mtp ? find_rule(kMtpRules, name)
-                             : find_rule(kModelRules, name);
+    const Rule* rule = layer ? find_layer_rule(name) : find_outer_rule(name, mtp);
     if (rule == nullptr || layer.value_or(0) >= (mtp ? 1 : layers_)) {
       fail("tensor {} is no part of the {} model that config.json describes", quote(stored_name),
            architecture_.model_type);
@@ -137,8 +152,14 @@ class Converter {
   }
   int64_t setting(std::string_view name) const { return contents_.metadata.integer(key(name)); }
 
+  const Rule* find_outer_rule(std::string_view name, bool mtp) const {
+    if (mtp) return find_rule(kMtpRules, name);
+    return architecture_.drafter ? find_rule(kDrafterRules, name) : find_rule(kModelRules, name);
+  }
+
   const Rule* find_layer_rule(std::string_view name) const {
     if (const Rule* rule = find_rule(kLayerRules, name)) return rule;
+    if (architecture_.drafter) return find_rule(kDrafterLayerRules, name);
     return architecture_.hybrid ? find_rule(kHybridLayerRules, name)
                                 : find_rule(kPlainLayerRules, name);
   }

@@ -62,8 +62,8 @@ const Architecture& architecture_of(const Metadata& keys) {
   return architecture;
 }
 
-// The blocks for multi-token prediction come last. They are never read, and some publishers give
-// them a type that the rest of the file does not use.
+// The blocks for multi-token prediction come last. The model runs without them, and some
+// publishers give them a type that the rest of the file does not use.
 std::optional<int64_t> first_prediction_block(const Architecture& architecture,
                                               const Metadata& keys) {
   const int64_t count = keys.integer(fmt::format("{}.nextn_predict_layers", architecture.name), 0);

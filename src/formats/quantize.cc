@@ -51,6 +51,7 @@ DType choose_type(std::string_view name, const TensorInfo& info, DType wanted) {
   for (const char* kept : {".ssm_conv1d.weight", ".ssm_alpha.weight", ".ssm_beta.weight"}) {
     if (name.ends_with(kept)) return info.type;
   }
+  if (name.ends_with("_conv_base")) return info.type;  // values, though they have rows
   if (info.rows == 1 || info.columns % traits(DType::kQ8_0).block_values != 0) return info.type;
   if (name == "token_embd.weight" || name == "output.weight") return DType::kQ8_0;
   return info.columns % traits(wanted).block_values == 0 ? wanted : DType::kIQ4_NL;

@@ -43,6 +43,9 @@ struct ModelConfig {
   AttentionShape attention_with(KvFormat format) const;
 };
 
+// Fails, saying so, if a drafter stands where a model should.
+void refuse_drafter(const Checkpoint& checkpoint);
+
 // Reads headers only. Fails, naming the key or the tensor, unless the model is one that Lockstep
 // runs and has exactly the tensors that its sizes call for.
 ModelConfig read_config(const Checkpoint& checkpoint);

@@ -10,24 +10,21 @@
 namespace lockstep {
 namespace {
 
-std::string block_prefix(size_t block) { return fmt::format("blk.{}.", block); }
-
-// Names the tensors of one block, and lists each with its shape.
+// Adds the tensors of one block.
 class Block {
  public:
-  Block(size_t index, std::vector<Layout::Entry>& tensors)
-      : prefix_(block_prefix(index)), tensors_(tensors) {}
+  Block(size_t index, Layout& layout) : index_(index), layout_(layout) {}
 
   std::string matrix(const char* name, int rows, int columns) {
-    return tensors_.emplace_back(Layout::Entry{prefix_ + name, rows, columns, true}).name;
+    return layout_.add_matrix(in_block(index_, name), rows, columns);
   }
   std::string values(const char* name, int columns, int rows = 1) {
-    return tensors_.emplace_back(Layout::Entry{prefix_ + name, rows, columns, false}).name;
+    return layout_.add_values(in_block(index_, name), columns, rows);
   }
 
  private:
-  std::string prefix_;
-  std::vector<Layout::Entry>& tensors_;
+  size_t index_;
+  Layout& layout_;
 };
 
 void add_attention(const ModelConfig& config, Block& block, LayerLayout& layer) {
@@ -72,34 +69,44 @@ void add_feed_forward(const ModelConfig& config, Block& block, LayerLayout& laye
 
 bool is_in_blocks(std::string_view name, size_t first, int count) {
   for (int i = 0; i < count; ++i) {
-    if (name.starts_with(block_prefix(first + i))) return true;
+    if (name.starts_with(in_block(first + i, ""))) return true;
   }
   return false;
 }
 
 }  // namespace
 
+std::string in_block(size_t block, std::string_view name) {
+  return fmt::format("blk.{}.{}", block, name);
+}
+
+std::string Layout::add_matrix(std::string name, int rows, int columns) {
+  return tensors.emplace_back(Entry{std::move(name), rows, columns, true}).name;
+}
+
+std::string Layout::add_values(std::string name, int columns, int rows) {
+  return tensors.emplace_back(Entry{std::move(name), rows, columns, false}).name;
+}
+
+void Layout::add_layer(const ModelConfig& config, Mixer mixer, size_t block) {
+  Block names(block, *this);
+  LayerLayout& layer = layers.emplace_back();
+  layer.mixer_norm = names.values("attn_norm.weight", config.width);
+  (mixer == Mixer::kAttention ? add_attention : add_gated_delta)(config, names, layer);
+  add_feed_forward(config, names, layer);
+}
+
 Layout layout_of(const ModelConfig& config) {
   Layout layout;
-  layout.tensors = {{Layout::kTable, config.vocabulary, config.width, true},
-                    {Layout::kFinalNorm, 1, config.width, false}};
-  if (!config.tied)
-    layout.tensors.push_back({Layout::kHead, config.vocabulary, config.width, true});
-  if (config.rotation.divided) {
-    layout.tensors.push_back({Layout::kRotationDivisors, 1, config.rotation.pairs, false});
-  }
-  for (const Mixer mixer : config.layers) {
-    Block block(layout.layers.size(), layout.tensors);
-    LayerLayout& layer = layout.layers.emplace_back();
-    layer.mixer_norm = block.values("attn_norm.weight", config.width);
-    (mixer == Mixer::kAttention ? add_attention : add_gated_delta)(config, block, layer);
-    add_feed_forward(config, block, layer);
-  }
+  layout.add_matrix(Layout::kTable, config.vocabulary, config.width);
+  layout.add_values(Layout::kFinalNorm, config.width);
+  if (!config.tied) layout.add_matrix(Layout::kHead, config.vocabulary, config.width);
+  if (config.rotation.divided) layout.add_values(Layout::kRotationDivisors, config.rotation.pairs);
+  for (const Mixer mixer : config.layers) layout.add_layer(config, mixer, layout.layers.size());
   return layout;
 }
 
-void check_tensors(const Checkpoint& checkpoint, const Layout& layout, int prediction_blocks) {
-  std::set<std::string_view> used;
+void check_shapes(const Checkpoint& checkpoint, const Layout& layout) {
   for (const Layout::Entry& wanted : layout.tensors) {
     const auto found = checkpoint.tensors().find(wanted.name);
     if (found == checkpoint.tensors().end()) fail("the model lacks the tensor {}", wanted.name);
@@ -108,8 +115,13 @@ void check_tensors(const Checkpoint& checkpoint, const Layout& layout, int predi
       fail("the tensor {} is {} x {}, but the model's settings call for {} x {}", wanted.name,
            info.rows, info.columns, wanted.rows, wanted.columns);
     }
-    used.insert(wanted.name);
   }
+}
+
+void check_tensors(const Checkpoint& checkpoint, const Layout& layout, int prediction_blocks) {
+  check_shapes(checkpoint, layout);
+  std::set<std::string_view> used;
+  for (const Layout::Entry& wanted : layout.tensors) used.insert(wanted.name);
   for (const auto& [name, info] : checkpoint.tensors()) {
     if (used.contains(name) || is_in_blocks(name, layout.layers.size(), prediction_blocks))
       continue;

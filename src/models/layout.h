@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "formats/checkpoint.h"
@@ -37,11 +38,26 @@ struct Layout {
 
   std::vector<LayerLayout> layers;
   std::vector<Entry> tensors;  // all of them
+
+  // These list a tensor, and return its name.
+  std::string add_matrix(std::string name, int rows, int columns);
+  std::string add_values(std::string name, int columns, int rows = 1);
+
+  void add_layer(const ModelConfig& config, Mixer mixer, size_t block);
+
+  std::string norm_after(size_t layer) const {
+    return layer + 1 < layers.size() ? layers[layer + 1].mixer_norm : kFinalNorm;
+  }
 };
+
+std::string in_block(size_t block, std::string_view name);
 
 Layout layout_of(const ModelConfig& config);
 
-// Fails, naming the tensor, if one is missing, has another shape, or has no part to play.
+// Fails, naming the tensor, if one of the layout's is missing or has another shape.
+void check_shapes(const Checkpoint& checkpoint, const Layout& layout);
+
+// The same, and if one of the checkpoint's has no part to play.
 // The blocks of a multi-token prediction head, which follow the layers, are passed over.
 void check_tensors(const Checkpoint& checkpoint, const Layout& layout, int prediction_blocks);
 

@@ -3,12 +3,14 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "formats/checkpoint.h"
 #include "models/config.h"
+#include "models/layer.h"
 #include "ops/backend.h"
 #include "ops/kv_cache.h"
 
@@ -24,13 +26,6 @@ struct Footprint {
   size_t per_page = 0;    // keys and values, of all layers
   size_t per_row = 0;     // activations
   size_t per_output = 0;  // logits
-};
-
-// The kernels that were chosen for one kind of op, and in how many places.
-struct OpRoute {
-  std::string op;  // such as "gate and up"
-  std::string route;
-  int count = 0;
 };
 
 class Model final : public KvCache {
@@ -55,38 +50,30 @@ class Model final : public KvCache {
   // In the order of the forward pass.
   std::vector<OpRoute> routes() const;
 
+  // What a drafter borrows.
+  const std::shared_ptr<const TokenTable>& token_table() const { return table_; }
+  Head& head() { return *head_; }
+  Rows& logits() { return *logits_; }
+  // Each row of the step, after the final norm.
+  const Operand& final_states() const { return *buffers_.normed; }
+  // From now on forward() leaves, in the result, the residual stream after each of these distinct
+  // layers, side by side.
+  const Operand& tap(Backend& backend, std::span<const int> layers);
+
  private:
-  struct Layer {
-    std::unique_ptr<Projection> mixer_in;
-    std::unique_ptr<Attention> attention;  // one of these two
-    std::unique_ptr<GatedDelta> gated_delta;
-    std::unique_ptr<ResidualProjection> mixer_out;
-    std::unique_ptr<GatedProjection> gate_and_up;
-    std::unique_ptr<ResidualProjection> down;
-  };
-
-  // What a mixer reads and writes. The layers of one kind share them.
-  struct MixerBuffers {
-    std::unique_ptr<Rows> in;
-    std::unique_ptr<Operand> out;
-  };
-
-  void make_activations(Backend& backend, const Capacity& capacity);
-  void load(Backend& backend, const Checkpoint& checkpoint, KvFormat kv);
-
   ModelConfig config_;
-
-  std::unique_ptr<Rows> residual_;
-  std::unique_ptr<Operand> normed_;
-  MixerBuffers attention_;
-  MixerBuffers gated_delta_;
-  std::unique_ptr<Operand> hidden_;
+  LayerBuffers buffers_;
   std::unique_ptr<Rows> logits_;
 
+  std::shared_ptr<const TokenTable> table_;
   std::unique_ptr<Embedding> embedding_;
   std::vector<Layer> layers_;
   std::unique_ptr<Head> head_;
   std::vector<KvCache*> caches_;  // of the attention layers
+
+  std::unique_ptr<Tap> tap_;
+  std::vector<std::optional<int>> places_;  // in features_, of each layer
+  std::unique_ptr<Operand> features_;
 };
 
 }  // namespace lockstep

@@ -8,6 +8,15 @@
 
 namespace lockstep {
 
+size_t weight_bytes(const Checkpoint& checkpoint, const Layout& layout, const Device& device) {
+  size_t bytes = 0;
+  for (const Layout::Entry& tensor : layout.tensors) {
+    bytes += tensor.packed ? device.weight_bytes(checkpoint.tensors().at(tensor.name))
+                           : sizeof(float) * tensor.rows * tensor.columns;
+  }
+  return bytes;
+}
+
 WeightLoader::WeightLoader(Backend& backend, const Checkpoint& checkpoint,
                            const ModelConfig& config)
     : backend_(backend), checkpoint_(checkpoint), config_(config) {}
@@ -42,12 +51,13 @@ std::shared_ptr<const TokenTable> WeightLoader::token_table(const std::string& n
   return backend_.make_token_table(checkpoint_.read(name));
 }
 
-std::unique_ptr<Projection> WeightLoader::mixer_in(const LayerLayout& layer) const {
+std::unique_ptr<Projection> WeightLoader::projection(const std::vector<std::string>& matrices,
+                                                     const std::vector<std::string>& biases) const {
   std::vector<Tensor> parts;
-  parts.reserve(layer.mixer_in.size());
-  for (const std::string& name : layer.mixer_in) parts.push_back(checkpoint_.read(name));
+  parts.reserve(matrices.size());
+  for (const std::string& name : matrices) parts.push_back(checkpoint_.read(name));
   std::vector<float> bias;
-  for (const std::string& name : layer.biases) {
+  for (const std::string& name : biases) {
     std::ranges::copy(values(name), std::back_inserter(bias));
   }
   return backend_.make_projection(parts, bias);
@@ -75,6 +85,21 @@ std::unique_ptr<GatedProjection> WeightLoader::gate_and_up(const LayerLayout& la
 std::unique_ptr<ResidualProjection> WeightLoader::residual(const std::string& matrix,
                                                            const std::string& next_norm) const {
   return backend_.make_residual_projection(checkpoint_.read(matrix), norm(next_norm));
+}
+
+Layer WeightLoader::layer(Mixer mixer, const LayerLayout& names, const std::string& next_norm,
+                          KvFormat kv) const {
+  Layer layer;
+  layer.mixer_in = projection(names.mixer_in, names.biases);
+  if (mixer == Mixer::kAttention) {
+    layer.attention = attention(names, kv);
+  } else {
+    layer.gated_delta = gated_delta(names);
+  }
+  layer.mixer_out = residual(names.mixer_out, names.feed_forward_norm);
+  layer.gate_and_up = gate_and_up(names);
+  layer.down = residual(names.down, next_norm);
+  return layer;
 }
 
 }  // namespace lockstep

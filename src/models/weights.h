@@ -6,29 +6,37 @@
 
 #include "formats/checkpoint.h"
 #include "models/config.h"
+#include "models/layer.h"
 #include "models/layout.h"
 #include "ops/backend.h"
 
 namespace lockstep {
+
+// An upper bound on what the layout's tensors take on the device.
+size_t weight_bytes(const Checkpoint& checkpoint, const Layout& layout, const Device& device);
 
 // Makes ops from a checkpoint's tensors. The host holds no more than one op's tensors at a time.
 class WeightLoader {
  public:
   WeightLoader(Backend& backend, const Checkpoint& checkpoint, const ModelConfig& config);
 
-  Norm norm(const std::string& gain) const;
-  std::shared_ptr<const TokenTable> token_table(const std::string& name) const;
-  std::unique_ptr<Projection> mixer_in(const LayerLayout& layer) const;
-  std::unique_ptr<Attention> attention(const LayerLayout& layer, KvFormat kv) const;
-  std::unique_ptr<GatedDelta> gated_delta(const LayerLayout& layer) const;
-  std::unique_ptr<GatedProjection> gate_and_up(const LayerLayout& layer) const;
-  std::unique_ptr<ResidualProjection> residual(const std::string& matrix,
-                                               const std::string& next_norm) const;
-
- private:
   // None for an empty name.
   std::vector<float> values(const std::string& name) const;
   std::vector<float> frequencies() const;
+  Norm norm(const std::string& gain) const;
+
+  std::shared_ptr<const TokenTable> token_table(const std::string& name) const;
+  std::unique_ptr<Projection> projection(const std::vector<std::string>& matrices,
+                                         const std::vector<std::string>& biases = {}) const;
+  std::unique_ptr<GatedProjection> gate_and_up(const LayerLayout& layer) const;
+  std::unique_ptr<ResidualProjection> residual(const std::string& matrix,
+                                               const std::string& next_norm) const;
+  Layer layer(Mixer mixer, const LayerLayout& names, const std::string& next_norm,
+              KvFormat kv) const;
+
+ private:
+  std::unique_ptr<Attention> attention(const LayerLayout& layer, KvFormat kv) const;
+  std::unique_ptr<GatedDelta> gated_delta(const LayerLayout& layer) const;
 
   Backend& backend_;
   const Checkpoint& checkpoint_;

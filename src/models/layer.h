@@ -1,0 +1,55 @@
+// One layer of a model or of its MTP head, and the activations that it works on.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "models/config.h"
+#include "ops/backend.h"
+
+namespace lockstep {
+
+// The kernels that were chosen for one kind of op, and in how many places.
+struct OpRoute {
+  std::string op;  // such as "gate and up"
+  std::string route;
+  int count = 0;
+};
+
+void add_route(std::vector<OpRoute>& routes, const std::string& name, const Op& op);
+
+// All the layers of a configuration share these.
+struct LayerBuffers {
+  // What a mixer reads and writes. Null without such a layer.
+  struct ForMixer {
+    std::unique_ptr<Rows> in;
+    std::unique_ptr<Operand> out;
+  };
+
+  static size_t values_per_row(const ModelConfig& config);
+
+  LayerBuffers(Backend& backend, const Capacity& capacity, const ModelConfig& config);
+
+  std::unique_ptr<Rows> residual;
+  std::unique_ptr<Operand> normed;
+  ForMixer attention;
+  ForMixer gated_delta;
+  std::unique_ptr<Operand> hidden;
+};
+
+struct Layer {
+  // From `residual` and `normed` to the same two, with the norm of whatever comes next.
+  void run(const Step& step, LayerBuffers& buffers);
+  void add_routes(std::vector<OpRoute>& routes) const;
+
+  std::unique_ptr<Projection> mixer_in;
+  std::unique_ptr<Attention> attention;  // one of these two
+  std::unique_ptr<GatedDelta> gated_delta;
+  std::unique_ptr<ResidualProjection> mixer_out;
+  std::unique_ptr<GatedProjection> gate_and_up;
+  std::unique_ptr<ResidualProjection> down;
+};
+
+}  // namespace lockstep
