@@ -43,4 +43,5 @@ target_link_libraries(lockstep PRIVATE lockstep_server lockstep_hub lockstep_cpu
 if(LOCKSTEP_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(bench)
 endif()
