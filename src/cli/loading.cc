@@ -11,6 +11,7 @@
 #include "cli/terminal.h"
 #include "formats/model_file.h"
 #include "hub/hub.h"
+#include "models/drafter.h"
 
 namespace lockstep::cli {
 namespace {
@@ -120,6 +121,7 @@ fs::path download_model(const Settings& settings, const std::string& name,
 ModelFiles::ModelFiles(const Settings& settings)
     : path(locate_model(settings, settings.model)),
       checkpoint(Checkpoint::open(path, {.quant = settings.quant, .threads = settings.threads})) {
+  refuse_drafter(*checkpoint);  // before its lack of a tokenizer is blamed
   const std::optional<DraftChoice>& choice = settings.draft.choice;
   if (!choice || choice->kind != DrafterKind::kModel) return;
   try {
