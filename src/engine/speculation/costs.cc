@@ -10,8 +10,9 @@ namespace {
 
 constexpr double kRate = 0.25;
 constexpr double kStepsToForget = 128;
-// A sample counts as at most so many times the estimate: other programs only ever slow a step.
-constexpr double kWorstSample = 1.5;
+// A sample counts as at most so much above the estimate, times the rate: a short stall of the
+// machine must not pass for the cost of a size.
+constexpr double kMostRise = 0.4;
 // Also the share of all time that is lost to trying one size again and again.
 constexpr double kHopePerStep = 0.0005;
 // What a row is taken to add beyond the largest size that is known.
@@ -25,13 +26,16 @@ struct Point {
 }  // namespace
 
 void Costs::Timing::note(double sample, int64_t step) {
+  // A coarse clock may read zero.
+  const double quicker = std::max(std::min(sample, last_sample), 1e-9);
   if (known()) {
     const double rate = std::min(1.0, kRate + (step - last_step) / kStepsToForget);
-    seconds += rate * (std::min(sample, kWorstSample * seconds) - seconds);
+    seconds += rate * std::min(quicker - seconds, kMostRise * rate * seconds);
   } else {
-    seconds = samples++ == 0 ? sample : std::min(seconds, sample);
+    seconds = quicker;
   }
-  seconds = std::max(seconds, 1e-9);  // a coarse clock may read zero
+  samples = std::min(samples + 1, 2);
+  last_sample = sample;
   last_step = step;
 }
 
@@ -69,15 +73,18 @@ void Costs::note_draft(int lanes, int lookahead, double seconds) {
   by_lanes_[lanes].draft[lookahead].note(seconds, steps_);
 }
 
-Costs::Curve Costs::verify(int lanes) const {
+Costs::Curve Costs::verify(int lanes, Mood mood) const {
   // The origin makes sizes below the smallest known one cost in proportion to their rows.
   Few<Point, kSizes + 1> known;
   known.push_back({});
   for (int size = 0; size < kSizes; ++size) {
     const Timing& timing = by_lanes_[lanes].verify[size];
     if (!timing.known()) continue;
-    const double floor = std::min(timing.seconds, known[known.size() - 1].seconds);
-    known.push_back({rows_of(lanes, size), std::max(timing.hoped(steps_), floor)});
+    // Hope never makes a size cheaper than a smaller one.
+    const double hoped =
+        std::max(timing.hoped(steps_), std::min(timing.seconds, known[known.size() - 1].seconds));
+    known.push_back(
+        {rows_of(lanes, size), mood == Mood::kSober && size > 0 ? timing.seconds : hoped});
   }
   if (known.size() == 1) known.push_back({lanes, 1});
 

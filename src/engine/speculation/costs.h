@@ -26,7 +26,10 @@ class Costs {
   void note_verify(int lanes, int drafts, double seconds);
   void note_draft(int lanes, int lookahead, double seconds);
 
-  Curve verify(int lanes) const;
+  // Hope is for a choice that runs the size at once, and so puts it to the test. A step without
+  // drafts always has it: to choose no lookahead is to run one.
+  enum class Mood { kSober, kHopeful };
+  Curve verify(int lanes, Mood mood) const;
   double draft(int lanes, int lookahead) const;
 
  private:
@@ -36,10 +39,12 @@ class Costs {
 
   struct Timing {
     double seconds = 0;
+    double last_sample = 0;
     int samples = 0;
     int64_t last_step = 0;
 
-    // A size's first run is slow: it loads kernels, touches memory and records a graph.
+    // A size's first run is slow, since it loads kernels and touches memory, and other programs
+    // slow any run. So what counts is the quicker of two in a row.
     bool known() const { return samples > 1; }
     void note(double sample, int64_t step);
     double hoped(int64_t step) const;

@@ -2,17 +2,19 @@
 
 #include <algorithm>
 #include <functional>
+#include <utility>
 
 namespace lockstep {
 namespace {
 
 constexpr float kFirstHope = 0.7F;  // of a model's guess
-constexpr float kLaneRate = 0.125F;
-constexpr float kUsualRate = 0.03F;
-// A depth that was not reached drifts towards the one before it, at this share of the rate.
+// The streaks that a record remembers.
+constexpr float kLaneMemory = 16;
+constexpr float kUsualMemory = 64;
+// A depth that was not reached drifts towards the one before it, at this share of the usual pace.
 constexpr float kDrift = 0.15F;
 
-// While drafting does not pay, it gets this share of the time, to notice when it would again.
+// While drafting does not pay, it may lose this share of the time, to notice when it would again.
 constexpr double kProbeShare = 0.01;
 // A probe that goes so much better than expected, for each lane, is repeated at once.
 constexpr float kEncouraging = 0.3F;
@@ -23,7 +25,7 @@ Few<int, 5> lookaheads_of(const Policy::Limits& limits) {
   if (limits.serial) {
     for (const int each : {1, 2, 3, 5, 7}) lookaheads.push_back(each);
   } else if (limits.lookahead > 0) {
-    for (const int each : {3, 7}) {
+    for (const int each : {1, 3, 7}) {
       if (each < limits.lookahead) lookaheads.push_back(each);
     }
     lookaheads.push_back(limits.lookahead);
@@ -31,28 +33,30 @@ Few<int, 5> lookaheads_of(const Policy::Limits& limits) {
   return lookaheads;
 }
 
-void update(std::array<float, kMaxDrafts>& record, int hits, bool missed, float rate) {
+}  // namespace
+
+void Policy::Rates::note(int hits, bool missed, float most_weight) {
+  weight = std::min(weight + 1, most_weight);
   for (int depth = 0; depth < kMaxDrafts; ++depth) {
+    float& rate = by_depth[depth];
     if (depth < hits) {
-      record[depth] += rate * (1 - record[depth]);
+      rate += (1 - rate) / weight;
     } else if (depth == hits && missed) {
-      record[depth] -= rate * record[depth];
+      rate -= rate / weight;
     } else if (depth > 0) {
-      record[depth] += kDrift * rate * (record[depth - 1] - record[depth]);
+      rate += kDrift * (by_depth[depth - 1] - rate) / weight;
     }
     // Left to shrink, it would become subnormal, and slow.
-    record[depth] = std::max(record[depth], 0.01F);
+    rate = std::max(rate, 0.01F);
   }
 }
-
-}  // namespace
 
 Policy::Policy(const Limits& limits)
     : limits_(limits),
       lookaheads_(lookaheads_of(limits)),
       costs_(limits.slots),
       records_(limits.slots) {
-  usual_[kFromModel].fill(kFirstHope);
+  usual_[kFromModel].by_depth.fill(kFirstHope);
   bids_.reserve(limits.slots * kMaxDrafts);
 }
 
@@ -65,14 +69,15 @@ void Policy::ration(std::span<Offer> offers) {
   }
   if (bids_.empty() || lanes >= limits_.rows) return;
   std::ranges::sort(bids_, std::greater(), &Bid::chance);
-  const Choice choice = best_choice(lanes, costs_.verify(lanes), costs_.draft(lanes, lookahead_));
+  const Choice choice = best_choice(lanes, costs_.verify(lanes, Costs::Mood::kHopeful),
+                                    costs_.draft(lanes, lookahead_));
   for (const Bid& bid : std::span(bids_).first(choice.drafts)) ++offers[bid.lane].drafts;
 }
 
 int Policy::choose_lookahead(std::span<const int> slots, bool newcomer) {
   const int lanes = static_cast<int>(slots.size());
   if (lanes == 0 || lanes >= limits_.rows || lookaheads_.empty()) return lookahead_ = 0;
-  const Costs::Curve verify = costs_.verify(lanes);
+  const Costs::Curve verify = costs_.verify(lanes, Costs::Mood::kSober);
   const auto speed_with = [&](int lookahead) {
     bid_as_usual(slots, lookahead);
     return best_choice(lanes, verify, costs_.draft(lanes, lookahead)).tokens_per_second;
@@ -86,10 +91,12 @@ int Policy::choose_lookahead(std::span<const int> slots, bool newcomer) {
       best_speed = speed;
     }
   }
-  const bool probes = newcomer || surprise_ > kEncouraging * lanes ||
-                      kProbeShare * seconds_since_draft_ >= costs_.draft(lanes, best);
-  surprise_ = 0;
-  return lookahead_ = probes || best_speed > speed_with(0) ? best : 0;
+  if (best == 0) return lookahead_ = 0;
+  // The seconds that a round with drafts is expected to lose. The more, the rarer the probes.
+  const double loss = verify[0] * (speed_with(0) / best_speed - 1);
+  const bool encouraged = std::exchange(surprise_, 0) > kEncouraging * lanes;
+  return lookahead_ =
+             newcomer || encouraged || loss <= kProbeShare * seconds_since_draft_ ? best : 0;
 }
 
 void Policy::note_round(const Round& round) {
@@ -105,10 +112,10 @@ void Policy::note_round(const Round& round) {
 }
 
 void Policy::note_streak(int slot, Source source, int hits, bool missed) {
-  auto& record = records_[slot][source];
-  if (source == kFromModel) surprise_ += (hits > 0 ? 1.0F : 0.0F) - record[0];
-  update(record, hits, missed, kLaneRate);
-  update(usual_[source], hits, missed, kUsualRate);
+  Rates& rates = records_[slot][source];
+  if (source == kFromModel) surprise_ += (hits > 0 ? 1.0F : 0.0F) - rates.by_depth[0];
+  rates.note(hits, missed, kLaneMemory);
+  usual_[source].note(hits, missed, kUsualMemory);
 }
 
 // How many of the bids to take. Costs rise in steps, so a row that does not pay may lead to some
@@ -133,8 +140,8 @@ void Policy::bid_as_usual(std::span<const int> slots, int lookahead) {
     float modelled = 1;
     float copied = 1;
     for (int depth = 0; depth < kMaxDrafts; ++depth) {
-      modelled *= depth < lookahead ? records_[slot][kFromModel][depth] : 0;
-      copied *= records_[slot][kFromText][depth];
+      modelled *= depth < lookahead ? records_[slot][kFromModel].by_depth[depth] : 0;
+      copied *= records_[slot][kFromText].by_depth[depth];
       sums[depth] += 1 - (1 - modelled) * (1 - copied);
     }
   }

@@ -56,8 +56,14 @@ class Policy {
   void note_streak(int slot, Source source, int hits, bool missed);
 
  private:
-  // For each source and depth: how often its guess is right, if those before it were.
-  using Record = std::array<std::array<float, kMaxDrafts>, kSources>;
+  // For each depth: how often a source's guess is right, if those before it were.
+  struct Rates {
+    std::array<float, kMaxDrafts> by_depth{};
+    float weight = 2;  // of what they hold, in streaks
+
+    void note(int hits, bool missed, float most_weight);
+  };
+  using Record = std::array<Rates, kSources>;
 
   struct Choice {
     int drafts = 0;
