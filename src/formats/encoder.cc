@@ -130,8 +130,9 @@ void encode_block(Group values, BlockQ8_0& block) {
   const float factor = reciprocal(f16_to_float(block.d));
   int8_t codes[kGroup];
   for (int i = 0; i < kGroup; ++i) {
-    const float code = std::min(std::max(values[i] * factor, -127.0F), 127.0F);
-    codes[i] = static_cast<int8_t>(code + std::copysign(0.5F, code));
+    const float code = values[i] * factor;
+    const int rounded = static_cast<int>(code + std::copysign(0.5F, code));
+    codes[i] = static_cast<int8_t>(std::min(std::max(rounded, -127), 127));
   }
   std::memcpy(block.codes, codes, sizeof codes);
 }

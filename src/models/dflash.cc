@@ -95,7 +95,7 @@ class DflashDrafter final : public Drafter {
 
     SelectorSpec selection{.scale = config.logit_scale, .cap = config.logit_cap};
     if (config.second_version()) {
-      selector_in_ = backend.make_head(loader.token_table(DflashConfig::kSelectorHidden));
+      selector_in_ = loader.projection({DflashConfig::kSelectorHidden});
       selection.codebooks = Codebooks{};
       selection.codebooks->predecessors = checkpoint.read(DflashConfig::kPredecessors);
       selection.codebooks->successors = checkpoint.read(DflashConfig::kSuccessors);
@@ -183,7 +183,7 @@ class DflashDrafter final : public Drafter {
     coefficients_ = backend.make_rows(capacity.rows, config.convolution.coefficients());
     convolved_ = backend.make_operand(config.stack.width);
     update_ = backend.make_rows(capacity.rows, config.stack.width);
-    selector_hidden_ = backend.make_rows(capacity.outputs, config.rank);
+    selector_hidden_ = backend.make_rows(capacity.rows, config.rank);
   }
 
   void load_attention(const DflashConfig& config, const WeightLoader& loader, Backend& backend) {
@@ -241,7 +241,7 @@ class DflashDrafter final : public Drafter {
   std::unique_ptr<Embedding> embedding_;
   std::unique_ptr<BlockAttention> attention_;
   std::vector<DflashLayer> layers_;
-  std::unique_ptr<Head> selector_in_;  // a Head, so that its rows are the outputs'
+  std::unique_ptr<Projection> selector_in_;
   std::unique_ptr<Selector> selector_;
   std::unique_ptr<DraftSteps> steps_;
 };
@@ -259,8 +259,7 @@ DrafterInfo describe_dflash(const Checkpoint& checkpoint, const ModelConfig& tar
     footprint.per_slot += config.attention().slot_bytes(reach.window);
   }
   if (config.second_version()) {
-    row_values += config.convolution.coefficients() + 2 * config.stack.width;
-    footprint.per_output = kBytesPerActivation * (config.rank + config.stack.width);
+    row_values += config.convolution.coefficients() + 2 * config.stack.width + config.rank;
   }
   footprint.per_row = kBytesPerActivation * row_values;
   return {.name = config.second_version() ? "DFlash2" : "DFlash",
