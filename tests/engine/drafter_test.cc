@@ -231,6 +231,10 @@ class Player {
 
 class DrafterTest : public DeviceTest {
  protected:
+  static constexpr const char* kSlow =
+      "the projections' own tests cover these types on this target";
+  static bool slow() { return GetParam().portable && !GetParam().cuda; }
+
   // Verifying the reference's chains leads through the reference's anchors.
   static int compare_rounds(Player& player, const std::string& name) {
     const nlohmann::json& cases = reference().at("cases");
@@ -298,6 +302,7 @@ TEST_P(DrafterTest, Dflash2ProposesWhatTheReferenceDoes) { expect_reference("dfl
 TEST_P(DrafterTest, Dflash1ProposesWhatTheReferenceDoes) { expect_reference("dflash1", 37); }
 
 TEST_P(DrafterTest, QuantisedDraftersAcceptNearlyAsMuch) {
+  if (slow()) GTEST_SKIP() << kSlow;
   for (const char* name : {"dflash2", "dflash1"}) {
     const auto own = open_drafter(name, DType::kQ8_0);
     Player player(device(), *target_, own.get());
@@ -307,6 +312,7 @@ TEST_P(DrafterTest, QuantisedDraftersAcceptNearlyAsMuch) {
 
 // As in the usual quantised files, where v is wider than k.
 TEST_P(DrafterTest, ContextMatricesMayDifferInType) {
+  if (slow()) GTEST_SKIP() << kSlow;
   EditedCheckpoint mixed(open_drafter("dflash2"));
   mixed.replace("blk.0.attn_k.weight",
                 open_drafter("dflash2", DType::kIQ4_XS)->read("blk.0.attn_k.weight"));
