@@ -1,33 +1,21 @@
 #include "ops/sampler.h"
 
 #include <algorithm>
-#include <limits>
 #include <map>
-#include <numeric>
 #include <set>
 #include <utility>
 
+#include "ops/sampler_reference.h"
 #include "support/targets.h"
 #include "support/values.h"
 
-namespace lockstep::testing {
+namespace lockstep::testing::sampling {
 namespace {
 
 constexpr Capacity kCapacity{.rows = 64, .outputs = 64, .slots = 33, .context = 512, .pages = 1};
-constexpr SamplerShape kQwen{248320, 248077};
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
-constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 // What FP32 may blur: a share of the probability, and a logit.
 constexpr double kShareSlack = 2e-5;
 constexpr double kLogitSlack = 1e-4;
-
-using Values = std::vector<float>;
-
-struct Sequence {
-  Sampling sampling;
-  std::vector<Token> prompt{};
-  std::vector<Token> reply{};
-};
 
 struct Request {
   int slot;
@@ -35,75 +23,6 @@ struct Request {
   Values logits;
   Token token = Output::kDraw;
 };
-
-Sampling truncated(float temperature, int top_k = 0, float top_p = 1, float min_p = 0) {
-  Sampling sampling;
-  sampling.temperature = temperature;
-  sampling.top_k = top_k;
-  sampling.top_p = top_p;
-  sampling.min_p = min_p;
-  return sampling;
-}
-
-std::vector<Sampling> every_truncation() {
-  std::vector<Sampling> all{truncated(0), truncated(0, 20, 0.5F, 0.1F), truncated(1.5F, 0, 0)};
-  for (const int top_k : {0, 1, 20, 64, 65, 1000}) {
-    all.push_back(truncated(1, top_k));
-    all.push_back(truncated(0.7F, top_k, 0.8F));
-    all.push_back(truncated(2.5F, top_k, 1, 0.3F));
-    all.push_back(truncated(2, top_k, 0.6F, 0.05F));
-  }
-  return all;
-}
-
-std::vector<double> widen(std::span<const float> logits) {
-  std::vector<double> z(logits.begin(), logits.end());
-  std::ranges::replace_if(z, [](double value) { return std::isnan(value); }, -kInfinity);
-  return z;
-}
-
-// The first `count` of the tokens, from the largest z down.
-std::vector<Token> ranking(const std::vector<double>& z, int tokens, int count) {
-  std::vector<Token> order(tokens);
-  std::iota(order.begin(), order.end(), 0);
-  const auto before = [&](Token a, Token b) { return z[a] > z[b] || (z[a] == z[b] && a < b); };
-  std::ranges::nth_element(order, order.begin() + count, before);
-  order.resize(count);
-  std::ranges::sort(order, before);
-  return order;
-}
-
-// Steps 1 to 5.
-std::vector<double> adjust(std::span<const float> logits, const Sequence& sequence) {
-  const Sampling& sampling = sequence.sampling;
-  std::vector<double> z = widen(logits);
-  std::set<Token> seen(sequence.prompt.begin(), sequence.prompt.end());
-  seen.insert(sequence.reply.begin(), sequence.reply.end());
-  for (const Token token : seen) {
-    z[token] *= z[token] > 0 ? 1.0 / sampling.repetition_penalty : sampling.repetition_penalty;
-    const double count = std::ranges::count(sequence.reply, token);
-    if (count > 0) z[token] -= sampling.presence_penalty + count * sampling.frequency_penalty;
-  }
-  for (const TokenValue& bias : sampling.logit_bias) z[bias.token] += bias.value;
-  if (sampling.temperature > 0) {
-    for (double& value : z) value /= sampling.temperature;
-  }
-  return z;
-}
-
-// The share of the probability of `order` that its first 1, 2, ... tokens have.
-std::vector<double> shares(const std::vector<double>& z, const std::vector<Token>& order) {
-  std::vector<double> sums(order.size());
-  double total = 0;
-  for (size_t i = 0; i < order.size(); ++i) sums[i] = total += std::exp(z[order[i]] - z[order[0]]);
-  for (double& sum : sums) sum /= total;
-  return sums;
-}
-
-double gumbel(const Sampling& sampling, int position, Token token) {
-  const double u = noise_uniform(noise_key(sampling.seed, sampling.choice, position), token);
-  return -std::log(-std::log1p(-u));
-}
 
 // The token of the definition, and any that rounding could put in its place.
 std::set<Token> allowed_tokens(const Request& request, const Sequence& sequence, int tokens) {
@@ -181,14 +100,14 @@ class SamplerTest : public DeviceTest {
     sequences[slot] = sequence;
   }
 
-  // Requests of one slot must follow one another.
+  // The requests of one slot form a prompt's chunk, so only the last may draw.
   std::vector<Draw> run(const std::vector<Request>& requests) {
-    static constexpr std::array<int32_t, 1> kPages{0};
+    static constexpr std::array<int32_t, 8> kPages{};
     Step step;
     Values rows;
     for (const Request& request : requests) {
       if (step.lanes.empty() || step.lanes.back().slot != request.slot) {
-        step.lanes.push_back({request.slot, 0, step.rows(), 0, kPages});
+        step.lanes.push_back({request.slot, request.position - 1, step.rows(), 0, kPages});
       }
       ++step.lanes.back().rows;
       step.outputs.push_back({step.rows(), request.slot, request.position, request.token});
@@ -504,4 +423,4 @@ TEST_P(SamplerTest, BitsDoNotDependOnTheBatch) {
 LOCKSTEP_ON_EVERY_TARGET(SamplerTest);
 
 }  // namespace
-}  // namespace lockstep::testing
+}  // namespace lockstep::testing::sampling

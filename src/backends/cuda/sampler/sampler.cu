@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "backends/cuda/handover.h"
 #include "backends/cuda/ops.h"
 #include "backends/cuda/sampler/draw.cuh"
 
@@ -10,15 +11,14 @@ namespace lockstep::cuda {
 namespace sampler {
 namespace {
 
-int count_tiles(const SamplerShape& shape) {
+const SamplerShape& checked(const SamplerShape& shape) {
   constexpr int kMaxLogits = kDrawThreads * kTileTokens;
   if (shape.logits > kMaxLogits) {
     // nvcc cannot compile fmt, which base/error.h includes.
     throw std::length_error("the GPU samples from at most " + std::to_string(kMaxLogits) +
                             " tokens, not " + std::to_string(shape.logits));
   }
-  // With tiles to spare, few of them hold more than one of the largest tokens.
-  return std::max(divide_up(shape.logits, kTileTokens), 2 * kFewTokens);
+  return shape;
 }
 
 Method choose_method(float temperature, int top_k) {
@@ -26,20 +26,24 @@ Method choose_method(float temperature, int top_k) {
   return top_k > 0 && top_k <= kFewTokens ? Method::kAmongFew : Method::kAmongMany;
 }
 
-class DeviceSampler final : public Sampler {
+class DeviceSampler final : public SlotSampler {
  public:
   DeviceSampler(Context& context, const SamplerShape& shape)
       : context_(context),
-        shape_(shape),
+        handover_(Handover::of(context)),
+        shape_(checked(shape)),
         tile_count_(count_tiles(shape)),
         settings_(context.capacity().slots),
         uses_(settings_.size() * shape.tokens),
         biases_(settings_.size() * shape.tokens),
         tiles_(size_t(context.capacity().outputs) * tile_count_),
+        arrivals_(context.capacity().slots),
         draws_(context.capacity().outputs),
         verdicts_(context.capacity().slots) {}
 
   std::string_view route() const override { return kPortableRoute; }
+  const SamplerShape& shape() const override { return shape_; }
+  const Settings* settings() const override { return settings_.data(); }
 
   void start(int slot, const Sampling& sampling, std::span<const Token> prompt,
              std::span<const Token> reply) override {
@@ -56,6 +60,7 @@ class DeviceSampler final : public Sampler {
                                     ? 1
                                     : std::min(1 / sampling.temperature, kLargest)},
         .method = choose_method(sampling.temperature, top_k),
+        .temperature = sampling.temperature,
         .top_k = top_k,
         .top_p = sampling.top_p,
         .log_min_p = std::log(sampling.min_p),
@@ -68,15 +73,18 @@ class DeviceSampler final : public Sampler {
   void run(const Step& /*step*/, const Rows& logits) override {
     const int outputs = context_.bounds().outputs;
     if (outputs == 0) return;
-    const Job job{.shape = shape_,
-                  .tile_count = tile_count_,
-                  .step = context_.step(),
-                  .logits = view(logits),
-                  .settings = settings_.data(),
-                  .tiles = tiles_.data(),
-                  .draws = draws_.data()};
+    const Job job{{shape_, tile_count_, view(logits)},
+                  context_.step(),
+                  context_.bounds().drafts,
+                  settings_.data(),
+                  tiles_.data(),
+                  arrivals_.data(),
+                  handover_.drawn.data(),
+                  handover_.verdicts.data(),
+                  draws_.data(),
+                  verdicts_.data()};
     context_.launch(summarise_kernel, {dim3(tile_count_, outputs), dim3(kTileThreads)}, job);
-    context_.launch(draw_kernel, {dim3(outputs), dim3(kDrawThreads)}, job);
+    context_.launch(draw_kernel, {dim3(outputs + 1), dim3(kDrawThreads)}, job);
   }
 
   std::span<const Draw> draws() const override { return draws_.span(); }
@@ -104,12 +112,14 @@ class DeviceSampler final : public Sampler {
   }
 
   Context& context_;
+  Handover& handover_;
   SamplerShape shape_;
   int tile_count_;
   DeviceArray<Settings> settings_;
   DeviceArray<uint32_t> uses_;  // [slot][token]
   DeviceArray<float> biases_;   // [slot][token]
   DeviceArray<Tile> tiles_;
+  DeviceArray<unsigned> arrivals_;
   PinnedArray<Draw> draws_;
   PinnedArray<Verdict> verdicts_;
 };

@@ -1,29 +1,20 @@
-// The sampler's first kernel cuts each row into tiles, and sums up every tile in a few numbers.
-// From those, the second kernel can mostly draw without reading the row again.
+// A row of logits is cut into tiles, and one kernel sums up every tile in a few numbers. From
+// those, the next kernel can mostly do without reading the row again.
 #pragma once
 
+#include <algorithm>
 #include <cub/block/block_reduce.cuh>
-#include <limits>
 
 #include "backends/cuda/activations.cuh"
-#include "backends/cuda/device_step.h"
-#include "backends/cuda/overlap.cuh"
-#include "ops/sampler.h"
+#include "backends/cuda/sampler/slots.cuh"
 
 namespace lockstep::cuda::sampler {
-
-inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
-inline constexpr float kLargest = std::numeric_limits<float>::max();
 
 inline constexpr int kTileThreads = 256;
 inline constexpr int kTileTokens = 2048;
 // Runs of this many ids are dealt to the tiles in turn. Common tokens have neighbouring ids, and
 // the summaries tell the most when the likely tokens lie in different tiles.
 inline constexpr int kRun = 32;
-
-// The largest top_k that is served by ranking its tokens.
-inline constexpr int kFewTokens = 64;
-static_assert(kMaxTopLogprobs <= kFewTokens);
 
 // A value and its token as one integer, which orders them as the op does: by value, then lower ids
 // first. No two tokens have the same key, and none has zero.
@@ -42,78 +33,20 @@ __device__ inline float value_of(Key key) {
   return __uint_as_float(bits >> 31 ? bits & 0x7FFFFFFF : ~bits);
 }
 
-// NaN becomes -infinity, and infinity the largest number, so that differences are defined.
-__device__ inline float clean(float value) { return fminf(fmaxf(value, -kInfinity), kLargest); }
-
 // The probability of a value, relative to that of the largest.
 __device__ inline float weight(float value, float largest) {
   return __expf(value - fmaxf(largest, -kLargest));
 }
 
+__device__ inline float gumbel(uint64_t noise, Token token) {
+  return -logf(-log1pf(-noise_uniform(noise, token)));
+}
+
 // The key of z + gumbel.
 __device__ inline Key add_noise(Key key, uint64_t noise) {
   const Token token = token_of(key);
-  const float gumbel = -logf(-log1pf(-noise_uniform(noise, token)));
-  return make_key(__fadd_rn(value_of(key), gumbel), token);
+  return make_key(__fadd_rn(value_of(key), gumbel(noise, token)), token);
 }
-
-// Steps 2 to 5 of the op. As it is made, it changes nothing.
-struct Adjustment {
-  static constexpr uint32_t kInPrompt = 1;
-  static constexpr uint32_t kInReply = 2;  // added for each time
-
-  uint32_t* uses = nullptr;     // for each token; null without penalties
-  const float* bias = nullptr;  // for each token, or null
-  float repetition_penalty = 1;
-  float presence_penalty = 0;
-  float frequency_penalty = 0;
-  float scale = 1;
-
-  // Takes several values at once, so that their loads overlap. Both kernels must get the same bits,
-  // so no rounding is left to the compiler.
-  template <int kCount>
-  __device__ void apply(const Token (&tokens)[kCount], float (&z)[kCount]) const {
-    if (uses != nullptr) {
-      uint32_t used[kCount];
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) used[i] = uses[tokens[i]];
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (used[i] != 0) z[i] = penalise(z[i], used[i] / kInReply);
-      }
-    }
-    if (bias != nullptr) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) z[i] = __fadd_rn(z[i], bias[tokens[i]]);
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) z[i] = clean(__fmul_rn(z[i], scale));
-  }
-
-  __device__ float penalise(float z, uint32_t replies) const {
-    z = z > 0 ? z / repetition_penalty : __fmul_rn(z, repetition_penalty);
-    if (replies == 0) return z;
-    return __fsub_rn(z, fmaf(float(replies), frequency_penalty, presence_penalty));
-  }
-};
-
-enum class Method {
-  kGreedy,
-  kAmongFew,   // top_k is at most kFewTokens
-  kAmongMany,  // it is larger, or off
-};
-
-// A slot's Sampling.
-struct Settings {
-  Adjustment adjustment;
-  Method method;
-  int top_k;  // zero, or less than the number of tokens
-  float top_p;
-  float log_min_p;
-  uint64_t seed;
-  uint32_t choice;
-  int top_logprobs;
-};
 
 // The denominator of a softmax.
 struct Mass {
@@ -130,6 +63,17 @@ struct Mass {
   }
 };
 
+// The weights that decide whether top_p keeps a token.
+struct Shares {
+  float above = 0;  // of the larger tokens
+  float total = 0;  // of all that top_k keeps
+
+  __device__ friend Shares operator+(const Shares& a, const Shares& b) {
+    return {a.above + b.above, a.total + b.total};
+  }
+  __device__ bool within(float top_p) const { return top_p >= 1 || above < top_p * total; }
+};
+
 // The two largest keys of a set, or zeros where it has fewer.
 struct Leaders {
   Key first = 0;
@@ -141,23 +85,16 @@ struct Leaders {
   }
 };
 
-// What an output does not need stays zero.
-struct Tile {
-  Mass mass;         // of the raw logits, padding included
-  Leaders raw;       // for top_logprobs
-  Leaders adjusted;  // for a draw
-  Key winner = 0;    // the largest z + gumbel, for Method::kAmongMany
-};
+// With tiles to spare, few of them hold more than one of the largest tokens.
+constexpr int count_tiles(const SamplerShape& shape) {
+  return std::max(divide_up(shape.logits, kTileTokens), 2 * kFewTokens);
+}
 
-// The argument of both kernels.
-struct Job {
+// The logits of a step's outputs.
+struct TiledRows {
   SamplerShape shape;
   int tile_count;  // in a row
-  DeviceStep step;
   RowsView logits;
-  const Settings* settings;  // for each slot
-  Tile* tiles;               // [output][tile]
-  Draw* draws;
 
   // The id at a place in a tile. It may lie past the row's end.
   __device__ Token token_at(int tile, unsigned place) const {
@@ -189,16 +126,30 @@ __device__ T reduce(const T& value, Combine combine, int count = kThreads) {
   return result.Alias();
 }
 
+// Whether this block is the last of `blocks` to call. That one sees, through volatile loads, what
+// the others wrote before they called. The counter starts at zero, and ends there.
+__device__ inline bool arrives_last(unsigned* counter, int blocks) {
+  __syncthreads();
+  if (blocks == 1) return true;
+  bool last = false;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    last = atomicInc(counter, blocks - 1) == blocks - 1;
+    __threadfence();
+  }
+  return __syncthreads_or(last);
+}
+
 // The ids and values that one thread of a tile holds.
 class TileShare {
  public:
-  __device__ TileShare(const Job& job, const float* logits)
-      : first_(job.token_at(blockIdx.x, threadIdx.x)),
-        stride_(job.token_at(0, kTileThreads)),
-        tokens_(job.shape.tokens) {
+  __device__ TileShare(const TiledRows& rows, const float* logits)
+      : first_(rows.token_at(blockIdx.x, threadIdx.x)),
+        stride_(rows.token_at(0, kTileThreads)),
+        tokens_(rows.shape.tokens) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      values_[i] = token(i) < job.shape.logits ? logits[token(i)] : -kInfinity;
+      values_[i] = token(i) < rows.shape.logits ? logits[token(i)] : -kInfinity;
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values_[i] = clean(values_[i]);
@@ -252,27 +203,5 @@ class TileShare {
   int tokens_;
   float values_[kCount];
 };
-
-// One block for each tile (x) of each output (y).
-static __global__ void __launch_bounds__(kTileThreads) summarise_kernel(Job job) {
-  allow_next_kernel();
-  if (blockIdx.y >= job.step.counts->outputs) return await_previous_kernel();
-  const Output output = job.step.outputs[blockIdx.y];
-  const Settings settings = job.settings[output.slot];
-  await_previous_kernel();
-
-  TileShare share(job, job.logits.row(blockIdx.y));
-  Tile tile;
-  tile.mass = share.mass();
-  if (settings.top_logprobs > 0) tile.raw = share.leaders();
-  if (output.token == Output::kDraw) {
-    share.adjust(settings.adjustment);
-    tile.adjusted = share.leaders();
-    if (settings.method == Method::kAmongMany) {
-      tile.winner = share.winner(noise_key(settings.seed, settings.choice, output.position));
-    }
-  }
-  if (threadIdx.x == 0) job.tiles[blockIdx.y * job.tile_count + blockIdx.x] = tile;
-}
 
 }  // namespace lockstep::cuda::sampler
