@@ -71,8 +71,9 @@ TEST(RequestCheck, APromptMayFillTheContextOnlyWithoutAReply) {
 }
 
 auto lane(int slot, int position, int rows) {
-  return FieldsAre(slot, position, ::testing::_, rows,
-                   ::testing::SizeIs(divide_up(position + rows, kPageTokens)));
+  using ::testing::Field;
+  return AllOf(Field(&Lane::slot, slot), Field(&Lane::position, position), Field(&Lane::rows, rows),
+               Field(&Lane::pages, ::testing::SizeIs(divide_up(position + rows, kPageTokens))));
 }
 
 // Gives each a slot, and pages for more than any of these tests read.
@@ -162,6 +163,7 @@ void run_sequences_through(Pager& pager, NumberedCache& cache, int context_pages
     while (next.id < 60 && running.size() < 8 && pager.admit(next, running)) {
       running.push_back(std::exchange(next, draw_sequence(next.id + 1)));
     }
+    if (random() % 2 == 0) pager.lend(running, kPageTokens);
     ASSERT_FALSE(running.empty() || running[0].stalled);
     for (Sequence& sequence : running) {
       if (!sequence.stalled && random() % 4 > 0) {
@@ -194,6 +196,24 @@ TEST(Pager, NeverStallsTheOldestNorLosesAPage) {
     swaps += pager.total_swapped_out();
   }
   EXPECT_GT(swaps, 1000);
+}
+
+TEST(Pager, LendsOnlyFreePagesAndTakesThemBackBeforeAnyoneWaits) {
+  NumberedCache cache;
+  Pager pager({.capacity = {.pages = 3}, .kv_bytes = 3 * sizeof(uint64_t)}, cache);
+  std::vector<Sequence> running;
+  for (const int most_pages : {1, 2}) {
+    Sequence sequence{.request = greedy(60, 1), .most_pages = most_pages};
+    ASSERT_TRUE(pager.admit(sequence, running));
+    running.push_back(std::move(sequence));
+  }
+  pager.lend(running, 4);
+  EXPECT_EQ(pager.pages_used(), 2);
+  pager.lend(running, 5);
+  EXPECT_THAT((std::array{running[0].pages_held(), running[1].pages_held()}), ElementsAre(2, 1));
+  running[1].position = kPageTokens;
+  pager.provide(running);
+  EXPECT_THAT((std::array{running[0].pages_held(), running[1].pages_held()}), ElementsAre(1, 2));
 }
 
 class EngineTest : public DeviceTest {
@@ -271,11 +291,11 @@ TEST_P(EngineTest, ASwappedSequenceKeepsNewcomersOutUntilItIsCancelled) {
   for (int i = 0; i < 4; ++i) engine.step();
   submit(engine, greedy(1, 1));
   engine.step();
-  EXPECT_THAT(engine.stats(), FieldsAre(1, 2, 1, 3, 1, 5, 126, 8, 1));
+  EXPECT_THAT(engine.stats(), FieldsAre(1, 2, 1, 3, 1, 5, 126, 8, 1, 0, 0, ::testing::_));
   engine.cancel(id);
   EXPECT_EQ(swapped->finish, Finish::kCancelled);
   engine.step();
-  EXPECT_THAT(engine.stats(), FieldsAre(0, 1, 0, 2, 0, 6, 127, 10, 1));
+  EXPECT_THAT(engine.stats(), FieldsAre(0, 1, 0, 2, 0, 6, 127, 10, 1, 0, 0, ::testing::_));
 }
 
 TEST_P(EngineTest, ScoringAReplyGivesTheLogProbabilitiesThatItWasDrawnWith) {
@@ -315,6 +335,18 @@ TEST_P(EngineTest, AStepAllocatesNothing) {
     drain(engine);
     EXPECT_TRUE(!recorded || allocations == before);
   }
+}
+
+TEST_P(EngineTest, AStepWithDraftsAllocatesNothing) {
+  if (GetParam().cuda) GTEST_SKIP() << "each new size of round is recorded";
+  Engine engine = start({.context = 128, .draft = {DrafterKind::kMtp}});
+  const auto heard = submit(engine, greedy(60, 30));
+  heard->reply.reserve(30);
+  engine.step();
+  const size_t before = allocations;
+  drain(engine);
+  EXPECT_EQ(allocations, before);
+  EXPECT_GT(engine.stats().total_drafted_tokens, 0);
 }
 
 TEST_P(EngineTest, WeightsThatAreNotNumbersAreAnError) {

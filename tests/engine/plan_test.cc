@@ -197,6 +197,38 @@ TEST_P(PlanTest, RefusesOptionsOutOfRange) {
   EXPECT_THAT(planning({.tokens = 2049}), fails_with("the tokenizer has 2049 tokens"));
 }
 
+TEST_P(PlanTest, RefusesDraftOptionsOutOfRange) {
+  using enum DrafterKind;
+  EXPECT_THAT(planning({.draft = {kLookup, nullptr, 17}}), fails_with("draft width is 17"));
+  EXPECT_THAT(planning({.draft = {kLookup, nullptr, 0, 2}}),
+              fails_with("need a fixed draft width"));
+  EXPECT_THAT(planning({.draft = {kLookup, nullptr, 8, 9}}), fails_with("room for 0 to 8"));
+  EXPECT_THAT(planning({.draft = {.forced = -1}}), fails_with("-1 drafts are forced"));
+  EXPECT_THAT(planning({.draft = {kModel}}), fails_with("need that model"));
+}
+
+TEST_P(PlanTest, DraftsThatNobodyAskedForGiveWayToTheContext) {
+  using enum DrafterKind;
+  EngineOptions options{.lanes = 2, .context = 256, .draft = {kAuto}};
+  std::vector<std::pair<DrafterKind, int>> plans;
+  const size_t least = plan({.lanes = 2, .context = 256}).total_bytes() - 4 * kPocketPageBytes;
+  for (options.device_memory = plan(options).total_bytes(); options.device_memory >= least;
+       options.device_memory -= kPocketPageBytes) {
+    const MemoryPlan planned = plan(options);
+    ASSERT_EQ(planned.capacity.context, 256);
+    ASSERT_LE(planned.total_bytes(), options.device_memory);
+    plans.emplace_back(planned.draft.kind, planned.capacity.drafts);
+  }
+  plans.erase(std::unique(plans.begin(), plans.end()), plans.end());
+  using ::testing::Pair;
+  EXPECT_THAT(plans,
+              ElementsAre(Pair(kMtp, 15), Pair(kLookup, 15), Pair(kLookup, 3), Pair(kOff, 0)));
+
+  options.device_memory = least;
+  options.draft.kind = kMtp;
+  EXPECT_THAT(planning(options), fails_with("or --draft off"));
+}
+
 // A device's costs, with the memory of a large card.
 class RoomyDevice : public WrappedDevice {
  public:

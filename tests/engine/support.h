@@ -21,6 +21,10 @@ inline std::unique_ptr<Checkpoint> pocket_gguf() {
   return Checkpoint::open(pocket() / "pocket-IQ4_XS.gguf");
 }
 
+inline std::unique_ptr<Checkpoint> pocket_dflash2() {
+  return Checkpoint::open(pocket() / "dflash2");
+}
+
 inline std::vector<Token> random_tokens(Random& random, int count) {
   std::vector<Token> tokens(count);
   for (Token& token : tokens) token = static_cast<Token>(random() % kPocketTokens);
@@ -45,10 +49,15 @@ struct Recording : Listener {
   std::optional<Finish> finish;
   std::string cause;
   int rounds = 0;
+  int accepted = 0;
   size_t patience = SIZE_MAX;  // tokens, after which it ends the request
 
   void on_prompt_progress(int tokens_read) override { progress.push_back(tokens_read); }
   void on_prompt_token(const Draw& draw) override { scored.push_back(draw); }
+  void on_round(int drafted, int of_those) override {
+    EXPECT_LE(of_those, drafted);
+    accepted += of_those;
+  }
   bool on_token(const Draw& draw) override {
     EXPECT_FALSE(finish);
     reply.push_back(draw);

@@ -8,6 +8,7 @@
 #include "engine/runner.h"
 #include "engine/support.h"
 #include "engine/wrappers.h"
+#include "models/dflash_config.h"
 #include "models/layout.h"
 #include "support/targets.h"
 
@@ -24,8 +25,19 @@ Tensor float_tensor(int64_t rows, std::vector<float> values) {
   return {{DType::kF32, rows, std::ssize(*owner) / rows}, std::as_bytes(std::span(*owner)), owner};
 }
 
-// A hybrid with random weights, which is quick even under a sanitizer. Two of its layers have
-// pages.
+void fill_at_random(EditedCheckpoint& edited, const Layout& layout) {
+  edited.infos.clear();
+  Random random(1);
+  for (const auto& [name, rows, columns, packed] : layout.tensors) {
+    // A decay must be negative, and the other vectors may as well be.
+    edited.replace(name, packed
+                             ? random_tensor(random, DType::kQ8_0, rows, columns)
+                             : float_tensor(rows, normal_values(random, rows * columns, 0.1F, -1)));
+  }
+}
+
+// A hybrid with random weights and an MTP head, which is quick even under a sanitizer. Two of its
+// layers have pages.
 EditedCheckpoint tiny_model() {
   using enum Mixer;
   EditedCheckpoint edited(pocket_gguf());
@@ -48,14 +60,37 @@ EditedCheckpoint tiny_model() {
                            .attention = {2, 1, 64, true},
                            .gated_delta = {1, 1},
                            .head_norms = true};
-  edited.infos.clear();
-  Random random(1);
-  for (const auto& [name, rows, columns, packed] : layout_of(config).tensors) {
-    // A decay must be negative, and the other vectors may as well be.
-    edited.replace(name, packed
-                             ? random_tensor(random, DType::kQ8_0, rows, columns)
-                             : float_tensor(rows, normal_values(random, rows * columns, 0.1F, -1)));
+  Layout layout = layout_of(config);
+  layout.add_layer(config, kAttention, 3);
+  layout.add_matrix("blk.3.nextn.eh_proj.weight", 64, 128);
+  for (const char* norm : {"enorm", "hnorm", "shared_head_norm"}) {
+    layout.add_values(fmt::format("blk.3.nextn.{}.weight", norm), 64);
   }
+  fill_at_random(edited, layout);
+  return edited;
+}
+
+// A DFlash2 drafter for it: pocket's, at a quarter of its sizes.
+EditedCheckpoint tiny_drafter() {
+  EditedCheckpoint edited(pocket_dflash2());
+  Layout layout = read_dflash_config(edited, read_config(*pocket_gguf())).layout;
+  for (Layout::Entry& tensor : layout.tensors) {
+    for (int64_t* size : {&tensor.rows, &tensor.columns}) {
+      if (*size > 4 && *size < kPocketTokens) *size /= 4;
+    }
+    // The selector's rank stays, as a whole number of blocks.
+    if (tensor.name == DflashConfig::kSelectorHidden) tensor.rows = 64;
+    if (tensor.rows > kPocketTokens) tensor.columns = 64;
+  }
+  for (const auto& [key, value] : {std::pair{"embedding_length", 64},
+                                   {"feed_forward_length", 128},
+                                   {"attention.key_length", 32},
+                                   {"attention.value_length", 32},
+                                   {"rope.dimension_count", 32},
+                                   {"num_target_layers", 3}}) {
+    edited.keys.set(std::string("dflash.") + key, int64_t{value});
+  }
+  fill_at_random(edited, layout);
   return edited;
 }
 
@@ -81,7 +116,8 @@ struct Case {
 };
 
 // Most prompts end just short of a page's end, so that short replies compete for pages.
-std::vector<Case> make_cases(Device& device, const Checkpoint& model) {
+// A `predictable` reply has few tokens to choose from, and may end at one of them.
+std::vector<Case> make_cases(Device& device, const Checkpoint& model, bool predictable = false) {
   Random random(3);
   Engine engine(device, model, {.context = kContext, .step_rows = 64});
   std::vector<Case> cases(9);
@@ -89,6 +125,16 @@ std::vector<Case> make_cases(Device& device, const Checkpoint& model) {
     const int prompt_size = std::array{63, 64, 1, 125, 17, 190, 60, 65, 58}[i];
     const int max_tokens = i < 2 ? 70 : 8 + static_cast<int>(random() % 16);
     cases[i].request = random_request(random, prompt_size, max_tokens);
+    if (predictable) {
+      Request& request = cases[i].request;
+      for (Token& token : request.prompt) token %= 2;
+      request.sampling.logit_bias = {{0, 100}, {1, 100}};
+      if (i % 3 == 2) {
+        request.sampling.frequency_penalty = 2;
+        request.sampling.logit_bias.push_back({2, 94});
+        request.stop_tokens = {2};
+      }
+    }
     cases[i].alone = complete(engine, cases[i].request);
   }
   return cases;
@@ -102,7 +148,8 @@ void expect_as_alone(const Recording& got, const Recording& alone, bool may_be_c
   EXPECT_TRUE(starts_with(alone.scored, got.scored));
   EXPECT_TRUE(starts_with(alone.reply, got.reply));
   if (may_be_cancelled && got.finish == Finish::kCancelled) return;
-  EXPECT_EQ(got.finish, Finish::kLength);
+  EXPECT_EQ(got.finish, alone.finish);
+  EXPECT_NE(got.finish, Finish::kFailed) << got.cause;
   EXPECT_EQ(got.scored.size(), alone.scored.size());
   EXPECT_EQ(got.reply.size(), alone.reply.size());
 }
@@ -149,12 +196,14 @@ Traffic run_traffic(Engine& engine, std::vector<Case> cases, Random& random) {
 
 class TrafficTest : public DeviceTest {
  protected:
-  EngineOptions crowded(int lanes, int pages, int swap_pages) {
-    const size_t page_bytes = Model::footprint(model_, device(), KvFormat::kQ8, 0).per_page;
+  EngineOptions crowded(int lanes, int pages, int swap_pages, const DraftOptions& draft = {}) {
+    const MemoryPlan one_page = plan_memory(device(), model_, {.context = 1, .draft = draft});
+    const size_t page_bytes = one_page.kv_bytes;
     return {.lanes = lanes,
             .context = kContext,
             .kv_memory = pages * page_bytes,
-            .swap_memory = swap_pages * page_bytes};
+            .swap_memory = swap_pages * page_bytes,
+            .draft = draft};
   }
 
   // CUDA's tuned routes need the larger shapes.
@@ -179,6 +228,35 @@ TEST_P(TrafficTest, RepliesAreTheSameWhateverTheStepsThreadsPoolAndTraffic) {
   }
   EXPECT_GT(cancelled, 0);
   EXPECT_LT(cancelled, 16);
+}
+
+TEST_P(TrafficTest, RepliesAreTheSameWithEveryDrafterWhateverThePoolAndTraffic) {
+  using enum DrafterKind;
+  const std::vector<Case> cases = make_cases(device(), model_, true);
+  EXPECT_TRUE(std::ranges::any_of(
+      cases, [](const Case& each) { return each.alone->finish == Finish::kStopToken; }));
+  const EditedCheckpoint drafter =
+      GetParam().cuda ? EditedCheckpoint(pocket_dflash2()) : tiny_drafter();
+  Random random(4);
+  for (const DraftOptions& draft : {DraftOptions{kLookup, nullptr, 6},
+                                    {kMtp, nullptr, 3, 4},
+                                    {kMtp},
+                                    {kModel, &drafter, 4, 4},
+                                    {kModel, &drafter}}) {
+    SCOPED_TRACE(fmt::format("drafter {}, width {}", static_cast<int>(draft.kind), draft.width));
+    Engine engine(device(), model_, crowded(5, 4, 10, draft));
+    run_traffic(engine, cases, random);
+    // More than the pool holds, at any pace.
+    const std::array pair{submit(engine, cases[0].request), submit(engine, cases[1].request)};
+    drain(engine);
+    for (const size_t i : {0, 1}) expect_as_alone(*pair[i], *cases[i].alone);
+
+    const EngineStats stats = engine.stats();
+    expect_nothing_held(stats);
+    EXPECT_GT(stats.total_pages_swapped_out, 0);
+    // What the engine chooses depends on the time that steps take.
+    EXPECT_TRUE(draft.width == 0 || stats.total_accepted_tokens > 10);
+  }
 }
 
 // Another thread may read it once `ended` is ready.
@@ -213,7 +291,7 @@ struct Batch {
 
 TEST_P(TrafficTest, RepliesAreTheSameThroughARunnerFromSeveralThreads) {
   const std::vector<Case> cases = make_cases(device(), model_);
-  Engine engine(device(), model_, crowded(3, 4, 8));
+  Engine engine(device(), model_, crowded(3, 4, 8, {DrafterKind::kMtp, nullptr, 2}));
   {
     // Just enough places: a client's next request must find the one that its last gave up.
     Runner runner(engine, {.queue = 2});
@@ -357,6 +435,25 @@ TEST_P(TrafficTest, OneRequestsFailureTouchesNoOtherThenOrLater) {
   drain(engine);
   for (const auto& heard : later) expect_as_alone(*heard, *alone);
   expect_nothing_held(engine.stats());
+}
+
+TEST_P(TrafficTest, ARejectedBranchWhoseOutputIsNotFiniteIsNoFailure) {
+  if (GetParam().cuda) GTEST_SKIP() << "a tile of attention spreads NaN over its lane's rows";
+  // A head whose final norm is zero ranks the tokens by their ids, so this one is a branch.
+  constexpr Token kCursed = 1;
+  const Tensor norm = model_.read(Layout::kFinalNorm);
+  model_.replace(in_block(read_config(model_).layers.size(), "nextn.shared_head_norm.weight"),
+                 float_tensor(1, std::vector<float>(norm.columns)));
+  spoil_embedding(model_, kCursed);
+  const Request request{{5, 6, 7, 8}, {.temperature = 0}, 12};
+  Engine plain(device(), model_, {.context = 128});
+
+  int cursed_rows = 0;
+  WatchedDevice watched(
+      device(), [&](const Step& step) { cursed_rows += std::ranges::count(step.tokens, kCursed); });
+  Engine engine(watched, model_, {.context = 128, .draft = {DrafterKind::kMtp, nullptr, 2, 4}});
+  expect_as_alone(*complete(engine, request), *complete(plain, request));
+  EXPECT_GT(cursed_rows, 5);
 }
 
 LOCKSTEP_ON_EVERY_TARGET(TrafficTest);

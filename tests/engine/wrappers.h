@@ -98,8 +98,10 @@ class WrappedDevice : public Device {
 // Calls a function before each step.
 class WatchedDevice : public WrappedDevice {
  public:
-  WatchedDevice(Device& inner, std::function<void()> before_step)
+  WatchedDevice(Device& inner, Program::Pass before_step)
       : WrappedDevice(inner), before_step_(std::move(before_step)) {}
+  WatchedDevice(Device& inner, std::function<void()> before_step)
+      : WatchedDevice(inner, [call = std::move(before_step)](const Step&) { call(); }) {}
 
   std::unique_ptr<Backend> open(const Capacity& capacity) override {
     auto backend = std::make_unique<WatchedBackend>(WrappedDevice::open(capacity));
@@ -110,12 +112,12 @@ class WatchedDevice : public WrappedDevice {
  private:
   struct WatchedProgram : Program {
     void run(const Step& step) override {
-      before_step();
+      before_step(step);
       inner->run(step);
     }
 
     std::unique_ptr<Program> inner;
-    std::function<void()> before_step;
+    Program::Pass before_step;
   };
 
   struct WatchedBackend : WrappedBackend {
@@ -128,10 +130,10 @@ class WatchedDevice : public WrappedDevice {
       return program;
     }
 
-    std::function<void()> before_step;
+    Program::Pass before_step;
   };
 
-  std::function<void()> before_step_;
+  Program::Pass before_step_;
 };
 
 }  // namespace lockstep::testing
