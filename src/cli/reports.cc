@@ -31,6 +31,7 @@ DrafterSetup::DrafterSetup(const Settings& settings, const ModelFiles& files,
       describe_drafter({*files.checkpoint, files.drafter.get(), settings.kv}, loaded_on);
   name = info.name;
   weight_bytes = info.footprint.weights;
+  state_bytes = info.footprint.per_slot * loaded.engine->plan().capacity.slots;
   kv_bytes = info.footprint.per_page * loaded.engine->plan().capacity.pages;
 }
 
@@ -41,7 +42,8 @@ std::string DrafterSetup::text() const {
   line += options.width == 0 ? ", width auto" : fmt::format(", width {}", options.width);
   if (options.branches > 0) line += fmt::format(", branches {}", options.branches);
   if (weight_bytes > 0) {
-    line += fmt::format(", weights {}, KV {}", format_bytes(weight_bytes), format_bytes(kv_bytes));
+    line += fmt::format(", weights {}, state {}, KV {}", format_bytes(weight_bytes),
+                        format_bytes(state_bytes), format_bytes(kv_bytes));
   }
   return line;
 }

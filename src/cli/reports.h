@@ -50,6 +50,7 @@ struct DrafterSetup {
   std::string path;  // of a drafter that has files of its own
   // Parts of the memory plan.
   size_t weight_bytes = 0;
+  size_t state_bytes = 0;
   size_t kv_bytes = 0;
 };
 

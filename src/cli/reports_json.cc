@@ -44,6 +44,7 @@ Json drafter_object(const DrafterSetup& drafter) {
           {"branches", options.branches},
           {"lookup", options.lookup},
           {"weight_bytes", drafter.weight_bytes},
+          {"state_bytes", drafter.state_bytes},
           {"kv_bytes", drafter.kv_bytes}};
 }
 

@@ -13,11 +13,17 @@ namespace {
 constexpr int kDefaultWidth = 8;
 constexpr int kDefaultBranches = 4;
 
+struct Shape {
+  int width = 0;
+  int branches = 0;
+};
+
 // One way to run the trials, which must give the reference's replies.
 struct Check {
   std::string name;
   std::optional<EngineOptions> engine;  // absent to go on with the engine of the row before
   Arrival arrival = Arrival::kTogether;
+  std::optional<Shape> shape;  // of the drafts, in place of the engine's own
 };
 
 class Verification {
@@ -94,26 +100,28 @@ class Verification {
         kind == DrafterKind::kLookup
             ? "lookup"
             : describe_drafter({*files_.checkpoint, own, settings_.kv}, *device_).name;
-    const auto add = [&](const std::string& shape, int width, int branches) {
-      options.draft = {.kind = kind,
-                       .model = own,
-                       .width = width,
-                       .branches = branches,
-                       .lookup = chosen.lookup.value_or(width == 0),
-                       .forced = chosen.forced};
-      checks.push_back({fmt::format("{}, {}", name, shape), options});
-    };
+    // An engine of auto width has room for the other shapes, so one load serves all three.
+    options.draft = {.kind = kind,
+                     .model = own,
+                     .lookup = chosen.lookup.value_or(true),
+                     .forced = chosen.forced};
+    checks.push_back({name + ", auto width", options});
+
     const int width = chosen.width > 0 ? chosen.width : kDefaultWidth;
     const int branches = chosen.branches > 0 ? chosen.branches : kDefaultBranches;
     const int trunk = std::min(width, kMaxTreeRows - branches);
-    add(fmt::format("chain of {}", width), width, 0);
-    add(fmt::format("tree of {}+{}", trunk, branches), trunk, branches);
-    add("auto width", 0, 0);
+    checks.push_back({.name = fmt::format("{}, chain of {}", name, width), .shape = Shape{width}});
+    checks.push_back({.name = fmt::format("{}, tree of {}+{}", name, trunk, branches),
+                      .shape = Shape{trunk, branches}});
   }
 
   Outcome perform(const Check& check) {
     // This destroys the last engine before it makes the next.
     if (check.engine) loaded_.emplace(settings_, *device_, *files_.checkpoint, *check.engine);
+    if (const auto& shape = check.shape) {
+      loaded_->engine->reshape_drafts(shape->width, shape->branches,
+                                      settings_.draft.lookup.value_or(false));
+    }
     StatusLine status(settings_);
     status.show(check.name);
     return run_trials(*loaded_->engine, trials_, check.arrival);

@@ -12,7 +12,9 @@ namespace {
 // Where memory is short: each draft takes a row of logits, and a log in every recurrent layer.
 constexpr int kFewDrafts = 3;
 
-void check(const DraftOptions& draft) {
+}  // namespace
+
+void check_draft_options(const DraftOptions& draft) {
   if (draft.width < 0 || draft.width > kMaxTreeRows) {
     fail("the draft width is {}, but must be auto or from 1 to {}", draft.width, kMaxTreeRows);
   }
@@ -29,12 +31,10 @@ void check(const DraftOptions& draft) {
   }
 }
 
-}  // namespace
-
 std::vector<DraftPlan> draft_plans(const Device& device, const Checkpoint& checkpoint,
                                    const EngineOptions& options) {
   const DraftOptions& draft = options.draft;
-  check(draft);
+  check_draft_options(draft);
   const bool adaptive = draft.width == 0;
   const DraftPlan off{.reply_rows = options.lanes};
   const auto plan_of = [&](DrafterKind kind, int drafts) {

@@ -17,6 +17,9 @@ struct DraftPlan {
   DrafterInfo drafter;                   // empty unless it has weights
 };
 
+// Fails and names what is wrong.
+void check_draft_options(const DraftOptions& draft);
+
 // The plans that the options allow, from the best to the least demanding: one, unless the kind is
 // kAuto, whose last is kOff. Reads headers only. Fails if the options or the drafter are wrong.
 std::vector<DraftPlan> draft_plans(const Device& device, const Checkpoint& checkpoint,

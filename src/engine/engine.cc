@@ -70,6 +70,7 @@ const Draw& checked(const Draw& draw) {
 struct Engine::Parts {
   Parts(Device& device, const Checkpoint& checkpoint, const EngineOptions& options)
       : plan(plan_memory(device, checkpoint, options)),
+        draft_options(options.draft),
         round(device, checkpoint, options, plan),
         limits{.context = plan.capacity.context, .vocabulary = round.vocabulary()},
         scheduler(plan.capacity),
@@ -183,6 +184,7 @@ struct Engine::Parts {
   }
 
   MemoryPlan plan;
+  DraftOptions draft_options;
   Round round;
   RequestLimits limits;
 
@@ -230,6 +232,22 @@ void Engine::cancel_all() {
 
 void Engine::fail_all(std::string_view cause) {
   parts_->end_marked([cause](Sequence& sequence) { mark_failed(sequence, cause); });
+}
+
+void Engine::reshape_drafts(int width, int branches, bool lookup) {
+  if (!idle() || !parts_->speculator)
+    fail("only an idle engine that drafts can reshape its drafts");
+  DraftOptions draft = parts_->draft_options;
+  draft.width = width;
+  draft.branches = branches;
+  check_draft_options(draft);
+  MemoryPlan& plan = parts_->plan;
+  const int rows = width + branches;
+  if (rows > plan.draft.drafts + 1 || rows * plan.capacity.slots > plan.draft.reply_rows) {
+    fail("this engine was not planned for {} rows in each lane", rows);
+  }
+  plan.draft.lookup = lookup || plan.draft.kind == DrafterKind::kLookup;
+  parts_->speculator.emplace(plan, draft, parts_->round.drafter());
 }
 
 bool Engine::idle() const { return parts_->running.empty() && parts_->waiting.empty(); }

@@ -37,6 +37,10 @@ class Engine {
   // Ends every open request with Finish::kFailed. It does not use the device.
   void fail_all(std::string_view cause);
 
+  // Changes these three of DraftOptions without a new load. Fails unless the engine is idle,
+  // drafts, and was planned for as many rows.
+  void reshape_drafts(int width, int branches, bool lookup);
+
   bool idle() const;
   // Admits what fits and runs one step. If it throws, the device has failed: no step may follow.
   void step();
