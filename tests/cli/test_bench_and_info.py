@@ -70,7 +70,7 @@ def test_info_describes_the_file(lockstep, gguf):
     sizes = info["sizes"]
     assert sizes["attention"] == {"layers": 1, "query_heads": 4, "kv_heads": 2, "head_size": 256}
     assert sizes["gated_delta"] == {"layers": 3, "key_heads": 2, "value_heads": 6, "head_size": 128}
-    assert info["plan"]["kv_bytes"] == 1024 * 2 * 2 * 256 * 34 // 32
+    assert info["plan"]["kv_bytes"] - info["drafter"]["kv_bytes"] == 1024 * 2 * 2 * 256 * 34 // 32
 
     text = lockstep.output("info", gguf, "--context", 1024)
     assert info["ops"] and all(op["op"] in text and op["route"] in text for op in info["ops"])

@@ -99,4 +99,4 @@ def test_text_that_cannot_be_read_or_written(lockstep, gguf, tmp_path):
     assert "directory" in lockstep.error("run", gguf, "--prompt-file", tmp_path)
     assert "limit of 16.0 MiB" in lockstep.error("run", gguf, "--prompt-file", "/dev/zero")
     with open("/dev/full", "w") as full:
-        assert "No space left" in lockstep.error("run", gguf, "Hi", stdout=full)
+        assert "No space left" in lockstep.error("run", gguf, "Hi", "--quiet", stdout=full)

@@ -8,6 +8,7 @@ import pytest
 SUM = "What is 47 + 38?"
 CODE = "def read_config(path):\n"
 GREEDY = "--temperature", 0
+PLAIN = "--draft", "off"
 
 
 def test_the_pocket_model_gives_the_reference_tokens(lockstep, folder, cases):
@@ -25,13 +26,14 @@ def test_the_pocket_model_gives_the_reference_tokens(lockstep, folder, cases):
 def test_a_pipe_gets_the_answer_alone(lockstep, gguf):
     done = lockstep("run", gguf, SUM, "--think", "on", *GREEDY)
     assert (done.returncode, done.stdout) == (0, "47 + 38 = 85.\n")
-    assert done.stderr.count("\n") == 1 and "tok/s" in done.stderr
+    drafter, summary = done.stderr.splitlines()
+    assert "drafter: MTP" in drafter and "tok/s" in summary
     assert lockstep("run", gguf, SUM, "--quiet").stderr == ""
 
 
 def test_json_has_the_documented_fields(lockstep, folder, cases):
     case = cases["add_thinking"]
-    reply = lockstep.json("run", folder, SUM, "--think", "on", "--seed", 7, *GREEDY)
+    reply = lockstep.json("run", folder, SUM, "--think", "on", "--seed", 7, *GREEDY, *PLAIN)
     timings, logprobs = reply.pop("timings"), reply.pop("logprobs")
     assert reply == {
         "prompt_tokens": case["prompt_ids"],
@@ -41,6 +43,8 @@ def test_json_has_the_documented_fields(lockstep, folder, cases):
         "finish_reason": "stop",
         "seed": 7,
         "rounds": case["answer_length"] - 1,
+        "drafted_tokens": 0,
+        "accepted_tokens": 0,
     }
     assert len(logprobs) == case["answer_length"]
     assert all(struct.unpack("f", struct.pack("f", value))[0] == value for value in logprobs)
@@ -80,7 +84,8 @@ def test_the_ways_a_reply_ends(lockstep, gguf):
 def sample(lockstep, gguf):
     def draw(*flags, prompt=CODE):
         reply = lockstep.json("run", gguf, prompt, "--raw", "--max-tokens", 32, *flags)
-        del reply["timings"]
+        for varying in "timings", "rounds", "drafted_tokens", "accepted_tokens":
+            del reply[varying]
         return reply
 
     return draw
@@ -144,7 +149,7 @@ def test_tokenize(lockstep, folder, gguf, cases):
 
 def test_a_closed_pipe_ends_quietly(lockstep, endless):
     # Python ignores SIGPIPE, and here the program inherits that.
-    with lockstep.start(*endless, "Hello", restore_signals=False) as process:
+    with lockstep.start(*endless, "Hello", "--quiet", restore_signals=False) as process:
         process.stdout.read(1)
         process.stdout.close()
         assert process.stderr.read() == b""

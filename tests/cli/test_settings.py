@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-VERBS = "run", "bench", "info", "pull", "tokenize"
+VERBS = "run", "bench", "info", "verify", "pull", "tokenize"
 
 
 @pytest.fixture

@@ -355,3 +355,20 @@ def test_an_answer_that_is_no_listing(hub, user, body):
 def test_a_cache_that_cannot_be_written(user, tmp_path):
     (tmp_path / "file").touch()
     assert "Not a directory" in user.failure(HF_HOME=str(tmp_path / "file"))
+
+
+def test_a_drafter_comes_by_name_without_a_tokenizer(hub, user, pocket):
+    def drafter(*flags):
+        model = pocket / "pocket-IQ4_XS.gguf"
+        command = [user.program, "info", model, "--context=64", "--json", "--draft", REPOSITORY]
+        return subprocess.run([*command, *flags], env=user.environment, capture_output=True)
+
+    hub.files = contents(pocket / "dflash2")
+    assert "tokenizer.json" not in hub.files
+    assert json.loads(drafter().stdout)["drafter"]["name"] == "DFlash2"
+
+    # These are not models, so only the download is of interest.
+    hub.files = named(["d-BF16.gguf", "d-Q4_K_M.gguf", "d-Q8_0.gguf"])
+    for quant, file in ("q8_0", "d-Q8_0"), ("none", "d-BF16"), ("iq4_xs", "d-Q4_K_M"):
+        drafter("--draft-quant", quant)
+        assert hub.downloads()[-1] == f"{file}.gguf"

@@ -12,7 +12,7 @@ from pathlib import Path
 CLIENTS = 32
 PATIENCE = 120
 # What may differ between two answers to one request.
-VOLATILE = {"id", "item_id", "created", "created_at", "completed_at", "sequence_number", "timings"}
+VOLATILE = {"id", "item_id", "created", "created_at", "completed_at", "sequence_number", "draft"}
 # What a stream sends in pieces.
 PIECES = {"text", "content", "reasoning_content", "thinking", "delta"}
 
