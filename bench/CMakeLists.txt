@@ -1,7 +1,11 @@
 find_package(benchmark REQUIRED)
 
 # The time is the device's, so this code is built for a quick compile.
-add_executable(bench_projections projections.cc)
-target_compile_options(bench_projections PRIVATE -O1)
-target_include_directories(bench_projections PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-target_link_libraries(bench_projections PRIVATE test_support benchmark::benchmark)
+file(GLOB benchmarks CONFIGURE_DEPENDS *.cc)
+foreach(source IN LISTS benchmarks)
+  cmake_path(GET source STEM name)
+  add_executable(bench_${name} ${source})
+  target_compile_options(bench_${name} PRIVATE -O1)
+  target_include_directories(bench_${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(bench_${name} PRIVATE test_support benchmark::benchmark)
+endforeach()

@@ -9,8 +9,11 @@
 //
 // where b = a / (query_heads / kv_heads). Every key and value is read as the cache stores it, the
 // row's own too. R_p turns each pair (i, i + n), for i below n = frequencies.size(), by the FP32
-// product p x frequencies[i]. Queries and probabilities may be rounded to FP16's precision.
+// product p x frequencies[i], and multiplies it by rotation_gain. Queries and probabilities may be
+// rounded to FP16's precision, and so may the keys and values that a prompt's row reads.
 // What a page holds beyond a sequence's end, NaN included, has no effect.
+//
+// Without `causal`, a prompt's row sums over every s up to the last position of its chunk.
 //
 // A draft meets its ancestors' keys at their positions. Those on the trunk are stored in the lane's
 // pages, where they stay if they are accepted. The others are logged for the slot.
@@ -29,8 +32,11 @@ enum class KvFormat {
   // Groups of kKvGroup values: scale = FP16(largest magnitude / 127), and
   // code = value / scale, rounded to nearest even and clamped to +-127; 0 if the scale is 0.
   kQ8,
+  // For heads of 256. Values as in kQ8, and keys in three bits: see ops/rotated_keys.h.
+  kK3V8,
 };
 inline constexpr int kKvGroup = 32;
+inline constexpr int kRotatedKeyBytes = 100;
 
 struct AttentionShape {
   int query_heads = 0;
@@ -38,6 +44,7 @@ struct AttentionShape {
   int head_size = 0;  // a multiple of kKvGroup, at most 256
   bool gated = false;
   KvFormat format = KvFormat::kQ8;
+  bool causal = true;
 
   constexpr int query_stride() const { return gated ? 2 * head_size : head_size; }
   constexpr int input_width() const {
@@ -47,8 +54,10 @@ struct AttentionShape {
 
   // What a page of one layer's keys and values takes, on every back end.
   constexpr size_t page_bytes() const {
-    const size_t values = size_t{2} * kPageTokens * kv_heads * head_size;
-    return format == KvFormat::kF16 ? 2 * values : values + 2 * values / kKvGroup;
+    const int value =
+        format == KvFormat::kF16 ? 2 * head_size : head_size / kKvGroup * (kKvGroup + 2);
+    const int key = format == KvFormat::kK3V8 ? kRotatedKeyBytes : value;
+    return size_t{kPageTokens} * kv_heads * (key + value);
   }
   // The most that one layer logs for a slot.
   constexpr size_t log_bytes(int drafts) const { return drafts > 1 ? page_bytes() : 0; }
@@ -59,6 +68,7 @@ struct AttentionSpec {
   Norm query_norm;
   Norm key_norm;
   std::vector<float> frequencies;
+  float rotation_gain = 1;  // YaRN's
 };
 
 class Attention : public Op {

@@ -10,6 +10,10 @@ namespace lockstep {
 struct DeviceOptions {
   int threads = 0;                      // zero is every core
   std::vector<std::string> routes_off;  // a name that the device does not know is an error
+  // Bits of the activations that a prompt's rows bring to a projection: 16, or 8 where a route has
+  // them.
+  int prefill_activations = 16;
+  std::string attention_sidecar;  // the path of a library, or empty
 };
 
 // A tuned way to run some ops, which DeviceOptions::routes_off can refuse.

@@ -28,7 +28,7 @@ struct Lane {
 
   bool replying = false;  // every row after the first is a draft, and every row has an output
   Tree tree;              // of a reply's rows. Row i lies at position + tree.depth(i)
-  RowSet accepted = 0;    // a path of the slot's last step, which ends just before `position`
+  RowSet accepted = 0;    // in a reply: a path of the slot's last step, up to `position`
 
   bool looks_ahead = false;  // a drafter is to guess what follows this step's last draw
   Token next = 0;            // what follows a chunk that does not end in a draw
@@ -49,8 +49,8 @@ struct Output {
 };
 
 struct Step {
-  std::vector<Token> tokens;  // one a row
-  std::vector<Lane> lanes;
+  std::vector<Token> tokens;    // one a row
+  std::vector<Lane> lanes;      // those that reply come first
   std::vector<Output> outputs;  // in the order of their rows
   int lookahead = 0;            // positions to guess; zero exactly if no lane looks ahead
   std::vector<int> sources;     // one a row, in a step that DraftSteps made

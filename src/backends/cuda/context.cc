@@ -1,5 +1,6 @@
 #include "backends/cuda/context.h"
 
+#include <array>
 #include <utility>
 
 #include "backends/cuda/step_tables.h"
@@ -30,7 +31,9 @@ void Context::upload(const Step& step) {
   check(cudaMemcpyAsync(stored_step_.data(), staged_step_.data(),
                         StepTables::bytes(capacity_, pages), cudaMemcpyHostToDevice, stream()),
         "copy a step");
-  given_bounds_ = bounds_of(step);
+  given_bounds_ = bounds_of(step, static_cast<int>(step.lanes.size()));
+  given_prompts_ = prompts_of(step);
+  reply_bounds_ = bounds_of(step, given_prompts_.first_lane);
 }
 
 void Context::begin_pass() {
@@ -60,11 +63,19 @@ void Context::launch_erased(const void* kernel, const Grid& grid, void** argumen
   }
 
   // A step's first kernel follows the writing of its tables, which kernels read without waiting.
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const bool early = !std::exchange(first_of_step_, false) && overlap_;
-  const cudaLaunchConfig_t config{grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
-                                  stream(),    &overlap,     early ? 1U : 0U};
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (!std::exchange(first_of_step_, false) && overlap_) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  const cudaLaunchConfig_t config{
+      grid.blocks, grid.threads,      static_cast<size_t>(grid.shared_bytes),
+      stream(),    attributes.data(), count};
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
   ++launches_;
 }

@@ -16,6 +16,7 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   int shared_bytes = 0;  // dynamic; may exceed 48 KB
+  int cluster = 1;       // blocks along x that run together (sm_90)
 };
 
 class Context {
@@ -26,7 +27,8 @@ class Context {
   const Routes& routes() const { return routes_; }
   const Capacity& capacity() const { return capacity_; }
 
-  // Starts copying a step to the device. The step before must have ended.
+  // Starts copying a step to the device. The step before must have ended, and this one must
+  // last until it has run.
   void upload(const Step& step);
   const DeviceStep& given_step() const { return given_step_; }
   const StepBounds& given_bounds() const { return given_bounds_; }
@@ -36,6 +38,21 @@ class Context {
   void enter(const DeviceStep& step, const StepBounds& bounds);
   const DeviceStep& step() const { return step_; }
   const StepBounds& bounds() const { return bounds_; }
+
+  // For an op with two arithmetics. A derived step has no prompts.
+  Prompts prompts() const { return bounds_.prompts ? given_prompts_ : Prompts{}; }
+  // Calls `work` with step() and bounds() cut short to the lanes before prompts(), if there are
+  // any.
+  template <class Work>
+  void for_replies(const Work& work) {
+    if (!bounds_.prompts) return work();
+    if (given_prompts_.first_lane == 0) return;
+    ++step_.counts;
+    bounds_ = reply_bounds_;
+    work();
+    step_ = given_step_;
+    bounds_ = given_bounds_;
+  }
 
   // Every thread of every kernel launched here must call await_previous_kernel() before it reads
   // what an earlier kernel of the step wrote, writes anything, or ends its block.
@@ -69,6 +86,8 @@ class Context {
   DeviceArray<std::byte> stored_step_;
   DeviceStep given_step_;
   StepBounds given_bounds_;
+  Prompts given_prompts_;
+  StepBounds reply_bounds_;
   DeviceStep step_{};
   StepBounds bounds_;
   bool first_of_step_ = true;

@@ -5,6 +5,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <span>
 
 #include "ops/step.h"
 
@@ -40,6 +41,15 @@ struct DeviceStep {
   const int* sources;  // of a derived step
 };
 
+// The lanes that follow a step's replies. A step that has any is never replayed, so grids and
+// kernel arguments may depend on all of this.
+struct Prompts {
+  std::span<const Lane> lanes;  // on the host
+  int first_lane = 0;
+  int first_row = 0;
+  int rows = 0;
+};
+
 // Upper bounds on a step's counts. Steps with equal bounds share a graph, so grids and kernel
 // arguments may depend on these and on nothing else of the step; blocks past the true counts do
 // no work. The tables' entries past the true counts hold anything.
@@ -50,7 +60,7 @@ struct StepBounds {
   bool single_rows = false;  // every lane has one row
   bool drafts = false;       // some lane has drafts, or names accepted ones
   bool branches = false;     // and some of those lie off the trunk
-  bool chunks = false;       // some lane brings several rows of a prompt
+  bool prompts = false;      // some lane is not replying; never in a derived step
   int lookahead = 0;         // exactly; in a derived step too
   int lanes_ahead = 0;       // exactly
 

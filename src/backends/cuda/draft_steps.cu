@@ -147,10 +147,8 @@ class DeviceDraftSteps final : public DraftSteps {
 
   const Step& committed(const Step& /*step*/) override {
     const StepBounds& given = context_.given_bounds();
-    return derive(Committed{}, {.rows = given.rows,
-                                .lanes = given.lanes,
-                                .single_rows = given.single_rows,
-                                .chunks = !given.single_rows});
+    return derive(Committed{},
+                  {.rows = given.rows, .lanes = given.lanes, .single_rows = given.single_rows});
   }
 
   const Step& block(const Step& step, Token mask) override {
@@ -169,7 +167,6 @@ class DeviceDraftSteps final : public DraftSteps {
             .lanes = StepBounds::of_lanes(given.lanes_ahead),
             .outputs = StepBounds::of_rows(given.lanes_ahead * outputs),
             .single_rows = rows == 1,
-            .chunks = rows > 1,
             .lookahead = given.lookahead,
             .lanes_ahead = given.lanes_ahead};
   }

@@ -33,7 +33,7 @@ class GraphProgram final : public Program {
       replay(found->second);
     } else {
       launch(step);
-      if (!bounds.chunks && context_.routes().admits(Route::kGraphs)) keep(bounds, record(step));
+      if (!bounds.prompts && context_.routes().admits(Route::kGraphs)) keep(bounds, record(step));
     }
     synchronize();
   }

@@ -30,10 +30,14 @@ bool has_27b_columns(const Problem& problem) {
   return columns == 5120 || columns == 6144 || columns == 17408;
 }
 
+bool has_flash_heads(const Problem& problem) {
+  const int size = std::get<AttentionShape>(problem).head_size;
+  return size == 64 || size == 128 || size == 256;
+}
+
 bool has_tiled_heads(const Problem& problem) {
   const auto& shape = std::get<AttentionShape>(problem);
-  return (shape.head_size == 64 || shape.head_size == 128 || shape.head_size == 256) &&
-         shape.query_heads / shape.kv_heads <= 8;
+  return has_flash_heads(problem) && shape.query_heads / shape.kv_heads <= 8;
 }
 
 bool has_drafter_heads(const Problem& problem) {
@@ -45,10 +49,20 @@ constexpr std::array kTable{
           "projections on tensor cores, from repacked weights (sm_90a)", hopper, any_shape},
     Entry{Route::kFixedKGemm, "fixed-k-gemm", "the same, compiled for the 27B's widths", hopper,
           has_27b_columns},
+    Entry{Route::kPrefillGemm, "prefill-gemm", "the same, in one launch for many rows", hopper,
+          any_shape},
+    Entry{Route::kByteGemm, "byte-gemm", "the same, for --prefill-activations 8", hopper,
+          any_shape},
+    Entry{Route::kWarpGemm, "warp-gemm",
+          "projections with mma.sync, where tensor-gemm is not (sm_80)", from<800>, any_shape},
     Entry{Route::kFusedGdn, "fused-gdn", "a Gated DeltaNet layer's core in one kernel (sm_80)",
           from<800>, any_shape},
+    Entry{Route::kChunkedGdn, "chunked-gdn",
+          "a prompt's Gated DeltaNet in chunks, on tensor cores (sm_80)", from<800>, any_shape},
     Entry{Route::kSplitAttention, "split-attention",
           "attention split over the keys, on tensor cores (sm_80)", from<800>, has_tiled_heads},
+    Entry{Route::kFlashAttention, "flash-attention", "a prompt's attention, with wgmma (sm_90a)",
+          hopper, has_flash_heads},
     Entry{Route::kBlockAttention, "block-attention",
           "a block drafter's attention, on tensor cores (sm_80)", from<800>, has_drafter_heads},
     Entry{Route::kOverlap, "overlap", "a kernel starts before the last one ends (sm_90)", from<900>,

@@ -16,8 +16,13 @@ namespace lockstep::cuda {
 enum class Route {
   kTensorGemm,
   kFixedKGemm,
+  kPrefillGemm,
+  kByteGemm,
+  kWarpGemm,
   kFusedGdn,
+  kChunkedGdn,
   kSplitAttention,
+  kFlashAttention,
   kBlockAttention,
   kOverlap,
   kGraphs,
@@ -44,6 +49,7 @@ class Routes {
 
   bool admits(Route route, const Problem& problem = {}) const;
   std::vector<RouteInfo> list() const;
+  const DeviceOptions& options() const { return options_; }
 
   static std::string_view name(Route route);
 

@@ -9,7 +9,7 @@ struct Offsets {
   size_t lanes, rows, outputs, rest;
 
   explicit Offsets(const Capacity& capacity)
-      : lanes(16),
+      : lanes(32),
         rows(lanes + StepBounds::of_lanes(capacity.slots) * sizeof(DeviceLane)),
         outputs(rows + StepBounds::of_rows(capacity.rows) * sizeof(DeviceRow)),
         rest(outputs + StepBounds::of_rows(capacity.outputs) * sizeof(Output)) {}
@@ -18,6 +18,13 @@ struct Offsets {
 template <class T>
 T* at(std::byte* buffer, size_t offset) {
   return reinterpret_cast<T*>(buffer + offset);
+}
+
+StepCounts counts_of(const Step& step, int lanes) {
+  if (lanes == 0) return {};
+  const int rows = step.lanes[lanes - 1].first_row + step.lanes[lanes - 1].rows;
+  const auto outputs = std::ranges::lower_bound(step.outputs, rows, {}, &Output::row);
+  return {rows, lanes, static_cast<int>(outputs - step.outputs.begin())};
 }
 
 }  // namespace
@@ -34,9 +41,9 @@ size_t StepTables::bytes(const Capacity& capacity, size_t rest) {
 }
 
 int write_step(const Step& step, const StepTables& tables) {
-  const StepCounts counts{step.rows(), static_cast<int>(step.lanes.size()),
-                          static_cast<int>(step.outputs.size())};
-  *tables.counts = counts;
+  const StepCounts counts = counts_of(step, static_cast<int>(step.lanes.size()));
+  tables.counts[0] = counts;
+  tables.counts[1] = counts_of(step, prompts_of(step).first_lane);
   std::ranges::copy(step.outputs, tables.outputs);
   int pages = 0;
   int outputs = 0;
@@ -70,17 +77,26 @@ int write_step(const Step& step, const StepTables& tables) {
   return pages;
 }
 
-StepBounds bounds_of(const Step& step) {
-  const int lanes = static_cast<int>(step.lanes.size());
-  StepBounds bounds{.rows = StepBounds::of_rows(step.rows()),
+Prompts prompts_of(const Step& step) {
+  const auto first = std::ranges::find(step.lanes, false, &Lane::replying);
+  const int first_row = first == step.lanes.end() ? step.rows() : first->first_row;
+  return {.lanes = {first, step.lanes.end()},
+          .first_lane = static_cast<int>(first - step.lanes.begin()),
+          .first_row = first_row,
+          .rows = step.rows() - first_row};
+}
+
+StepBounds bounds_of(const Step& step, int lanes) {
+  const StepCounts counts = counts_of(step, lanes);
+  StepBounds bounds{.rows = StepBounds::of_rows(counts.rows),
                     .lanes = StepBounds::of_lanes(lanes),
-                    .outputs = StepBounds::of_rows(static_cast<int>(step.outputs.size())),
-                    .single_rows = step.rows() == lanes,
+                    .outputs = StepBounds::of_rows(counts.outputs),
+                    .single_rows = counts.rows == lanes,
                     .lookahead = step.lookahead};
-  for (const Lane& lane : step.lanes) {
+  for (const Lane& lane : std::span(step.lanes).first(lanes)) {
     bounds.drafts |= lane.accepted != 0 || (lane.replying && lane.rows > 1);
     bounds.branches |= leaves_trunk(lane.accepted) || lane.tree.trunk(lane.rows) < lane.rows;
-    bounds.chunks |= !lane.replying && lane.rows > 1;
+    bounds.prompts |= !lane.replying;
     bounds.lanes_ahead += lane.looks_ahead ? 1 : 0;
   }
   return bounds;

@@ -10,7 +10,7 @@ namespace lockstep::cuda {
 // Tables that lie one after another in a buffer. The pages come last, so that a single copy takes
 // only those in use.
 struct StepTables {
-  StepCounts* counts;
+  StepCounts* counts;  // of the step, and then of its replies alone
   DeviceLane* lanes;
   DeviceRow* rows;
   Output* outputs;
@@ -25,6 +25,8 @@ struct StepTables {
 // Fills in the tables, and returns how many pages they list.
 int write_step(const Step& step, const StepTables& tables);
 
-StepBounds bounds_of(const Step& step);
+Prompts prompts_of(const Step& step);
+// Of the step's first so many lanes.
+StepBounds bounds_of(const Step& step, int lanes);
 
 }  // namespace lockstep::cuda

@@ -162,7 +162,6 @@ class Layer : public Attention, public KvCache {
     cuda::copy(start_of(page), from.data(), from.size());
   }
 
- protected:
   LayerView layer_view(const Context& context, const Rows& in) const {
     const int pairs = int(frequencies_.size());
     return {shape_,

@@ -170,6 +170,18 @@ struct Page {
   }
 };
 
+// Calls `visit` with the Page of a shape that the split route admits.
+template <class Visit>
+auto visit_page(const AttentionShape& shape, const Visit& visit) {
+  const auto of_size = [&]<int kSize>() {
+    return shape.format == KvFormat::kQ8 ? visit(Page<kSize, KvFormat::kQ8>{})
+                                         : visit(Page<kSize, KvFormat::kF16>{});
+  };
+  if (shape.head_size == 64) return of_size.template operator()<64>();
+  if (shape.head_size == 128) return of_size.template operator()<128>();
+  return of_size.template operator()<256>();
+}
+
 // A warp's 16 keys of a page.
 template <class Page>
 struct Keys {

@@ -220,26 +220,13 @@ class SplitAttention final : public Layer {
   Partials partials_;
 };
 
-template <int kSize>
-std::unique_ptr<Attention> make_for_size(Context& context, const AttentionSpec& spec) {
-  if (spec.shape.format == KvFormat::kQ8) {
-    return std::make_unique<SplitAttention<Page<kSize, KvFormat::kQ8>>>(context, spec);
-  }
-  return std::make_unique<SplitAttention<Page<kSize, KvFormat::kF16>>>(context, spec);
-}
-
 }  // namespace
 }  // namespace attention
 
 std::unique_ptr<Attention> make_split_attention(Context& context, const AttentionSpec& spec) {
-  switch (spec.shape.head_size) {
-    case 64:
-      return attention::make_for_size<64>(context, spec);
-    case 128:
-      return attention::make_for_size<128>(context, spec);
-    default:
-      return attention::make_for_size<256>(context, spec);
-  }
+  return attention::visit_page(spec.shape, [&]<class Page>(Page) -> std::unique_ptr<Attention> {
+    return std::make_unique<attention::SplitAttention<Page>>(context, spec);
+  });
 }
 
 size_t attention_scratch_bytes(const Capacity& capacity) {

@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 void launch_fused(Context& context, const Layer& layer, RowsView in, const OperandView& out) {
   const StepBounds& bounds = context.bounds();
-  const auto kernel = bounds.chunks   ? fused_kernel<Work::kChunks>
+  const auto kernel = bounds.prompts  ? fused_kernel<Work::kChunks>
                       : bounds.drafts ? fused_kernel<Work::kDrafts>
                                       : fused_kernel<Work::kSingleRows>;
   context.launch(kernel, grid(context, layer, kThreads), layer, context.step(), in, out);

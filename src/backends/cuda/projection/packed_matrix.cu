@@ -10,12 +10,6 @@
 namespace lockstep::cuda {
 namespace {
 
-// A tile of partial sums for each block, at the most tokens. Between launches every bit is set.
-struct PartialSums {
-  DeviceArray<uint4> vectors{size_t{PackedView::kMaxBlocks} * kTileRows * kMostGemmTokens / 4,
-                             0xFF};
-};
-
 Segment layout_of(DType type) {
   return visit_format(type, [&]<class Format>(Format) {
     return Segment{.type = type,
@@ -71,19 +65,18 @@ void size_stages(std::span<const Segment> segments, PackedView& view) {
   }
 }
 
-// The shared memory that a block takes. Two blocks of one launch must never share a multiprocessor,
-// or it ends far later than the others. So the epilogue that follows a small kernel, and finds
-// whole multiprocessors free, takes more than half; the others follow it, and take the rest.
-int block_shared_bytes(const Card& card, int tokens, Epilogue::Kind kind) {
-  constexpr int kReservedPerBlock = 1024, kTilt = 2048;
-  if (tokens > kMostPairedTokens) return card.shared_bytes;
-  return (card.shared_bytes - kReservedPerBlock) / 2 +
-         (kind == Epilogue::Kind::kResidual ? kTilt : -kTilt);
-}
-
-GemmKernel gemm_for(int tokens, int fixed_columns) {
-  if (tokens <= 16) return narrow_gemm(tokens, fixed_columns);
-  return tokens <= kMostPairedTokens ? medium_gemm(tokens) : wide_gemm(tokens);
+std::unique_ptr<Multiplier> choose_multiplier(Context& context, const PackedView& weights,
+                                              const TensorInfo& shape) {
+  const Routes& routes = context.routes();
+  if (!routes.admits(Route::kTensorGemm, shape)) return make_warp_multiplier(context, weights);
+  auto chosen = make_stream_multiplier(context, weights, routes.admits(Route::kFixedKGemm, shape));
+  if (routes.admits(Route::kPrefillGemm, shape)) {
+    chosen = make_prefill_multiplier(context, weights, std::move(chosen));
+  }
+  if (routes.options().prefill_activations == 8 && routes.admits(Route::kByteGemm, shape)) {
+    chosen = make_byte_multiplier(context, weights, std::move(chosen));
+  }
+  return chosen;
 }
 
 template <class Format>
@@ -118,9 +111,7 @@ struct PackedRows {
 }  // namespace
 
 PackedMatrix::PackedMatrix(Context& context, std::span<const Tensor> parts, Order order)
-    : context_(context),
-      partials_(context.shared<PartialSums>().vectors.data()),
-      fixed_columns_(context.routes().admits(Route::kFixedKGemm, TensorInfo(parts[0]))) {
+    : context_(context) {
   view_.tile_units = divide_up<int>(parts[0].columns, kUnitColumns);
   const auto bytes_of = [&](const Segment& segment) {
     return size_t(segment.end_tile - segment.first_tile) * view_.tile_units * segment.unit_bytes();
@@ -154,6 +145,7 @@ PackedMatrix::PackedMatrix(Context& context, std::span<const Tensor> parts, Orde
            row_scales_.data() + segment.first_tile * kTileRows);
     segment.data = std::exchange(next, next + bytes_of(segment));
   }
+  multiplier_ = choose_multiplier(context, view_, parts[0]);
 }
 
 size_t PackedMatrix::bytes(const TensorInfo& part) {
@@ -162,32 +154,20 @@ size_t PackedMatrix::bytes(const TensorInfo& part) {
          (units * layout_of(part.type).unit_bytes() + kTileRows * sizeof(float));
 }
 
-std::string_view PackedMatrix::route() const {
-  return Routes::name(fixed_columns_ ? Route::kFixedKGemm : Route::kTensorGemm);
-}
+std::string_view PackedMatrix::route() const { return multiplier_->route(); }
 
 void PackedMatrix::multiply(const OperandView& x, RowCount count, const float* bias,
                             const RowsView& out) const {
-  launch(x, count, {Epilogue::Kind::kStore, bias, out, {}});
+  multiplier_->multiply(x, count, {Epilogue::Kind::kStore, bias, out, {}});
 }
 
 void PackedMatrix::multiply_gated(const OperandView& x, const OperandView& out) const {
-  launch(x, RowCount::rows(context_), {Epilogue::Kind::kGated, nullptr, {}, out});
+  multiplier_->multiply(x, RowCount::rows(context_), {Epilogue::Kind::kGated, nullptr, {}, out});
 }
 
 void PackedMatrix::multiply_add(const OperandView& x, const ResidualTarget& target) const {
-  launch(x, RowCount::rows(context_),
-         {Epilogue::Kind::kResidual, target.gain, target.residual, target.normed});
-}
-
-void PackedMatrix::launch(const OperandView& x, RowCount count, const Epilogue& epilogue) const {
-  for (int first = 0; first < count.bound; first += kMostGemmTokens) {
-    const int tokens = std::min(round_up(count.bound - first, 8), kMostGemmTokens);
-    const int shared_bytes = block_shared_bytes(context_.card(), tokens, epilogue.kind);
-    context_.launch(gemm_for(tokens, fixed_columns_ ? x.width : 0),
-                    {dim3(view_.blocks), kGemmThreads, shared_bytes},
-                    {view_, x, count.live, first, partials_, shared_bytes, epilogue});
-  }
+  multiplier_->multiply(x, RowCount::rows(context_),
+                        {Epilogue::Kind::kResidual, target.gain, target.residual, target.normed});
 }
 
 void PackedMatrix::embed(const ResidualTarget& target) const {

@@ -2,12 +2,11 @@
 #pragma once
 
 #include "backends/cuda/projection/matrix.h"
+#include "backends/cuda/projection/multiplier.h"
 #include "backends/cuda/projection/packed_layout.cuh"
 #include "backends/cuda/projection/residual.cuh"
 
 namespace lockstep::cuda {
-
-struct Epilogue;
 
 // Neighbouring parts of one type. A segment starts a new tile.
 struct Segment {
@@ -62,14 +61,11 @@ class PackedMatrix final : public Matrix {
   void multiply_add(const OperandView& x, const ResidualTarget& target) const;
 
  private:
-  void launch(const OperandView& x, RowCount count, const Epilogue& epilogue) const;
-
   Context& context_;
-  uint4* partials_;
-  bool fixed_columns_;
   DeviceArray<char> data_;
   DeviceArray<float> row_scales_;
   PackedView view_{};
+  std::unique_ptr<Multiplier> multiplier_;
 };
 
 }  // namespace lockstep::cuda

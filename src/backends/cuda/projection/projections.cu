@@ -10,6 +10,10 @@
 namespace lockstep::cuda {
 namespace {
 
+bool takes_packed(const Routes& routes, const TensorInfo& part) {
+  return routes.admits(Route::kTensorGemm, part) || routes.admits(Route::kWarpGemm, part);
+}
+
 // W x, in memory that all layers share.
 class ScratchProduct {
  public:
@@ -142,8 +146,7 @@ class UnfusedResidual final : public ResidualProjection {
 bool packs(const Routes& routes, std::span<const Tensor> parts) {
   int segments = 1;
   for (size_t i = 1; i < parts.size(); ++i) segments += parts[i].type != parts[i - 1].type;
-  return segments <= PackedView::kMaxSegments &&
-         routes.admits(Route::kTensorGemm, TensorInfo(parts[0]));
+  return segments <= PackedView::kMaxSegments && takes_packed(routes, parts[0]);
 }
 
 std::unique_ptr<Matrix> load_matrix(Context& context, std::span<const Tensor> parts) {
@@ -152,7 +155,7 @@ std::unique_ptr<Matrix> load_matrix(Context& context, std::span<const Tensor> pa
 }
 
 size_t matrix_bytes(const Routes& routes, const TensorInfo& part) {
-  return routes.admits(Route::kTensorGemm, part) ? PackedMatrix::bytes(part) : part.size_bytes();
+  return takes_packed(routes, part) ? PackedMatrix::bytes(part) : part.size_bytes();
 }
 
 std::unique_ptr<Projection> make_projection(Context& context, std::span<const Tensor> parts,

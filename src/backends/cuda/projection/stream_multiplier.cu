@@ -1,0 +1,66 @@
+#include <algorithm>
+
+#include "backends/cuda/projection/gemm_arguments.cuh"
+#include "backends/cuda/projection/multiplier.h"
+
+namespace lockstep::cuda {
+namespace {
+
+// A tile of partial sums for each block, at the most tokens. Between launches every bit is set.
+struct PartialSums {
+  DeviceArray<uint4> vectors{size_t{PackedView::kMaxBlocks} * kTileRows * kMostGemmTokens / 4,
+                             0xFF};
+};
+
+// The shared memory that a block takes. Two blocks of one launch must never share a multiprocessor,
+// or it ends far later than the others. So the epilogue that follows a small kernel, and finds
+// whole multiprocessors free, takes more than half; the others follow it, and take the rest.
+int block_shared_bytes(const Card& card, int tokens, Epilogue::Kind kind) {
+  constexpr int kReservedPerBlock = 1024, kTilt = 2048;
+  if (tokens > kMostPairedTokens) return card.shared_bytes;
+  return (card.shared_bytes - kReservedPerBlock) / 2 +
+         (kind == Epilogue::Kind::kResidual ? kTilt : -kTilt);
+}
+
+GemmKernel gemm_for(int tokens, int fixed_columns) {
+  if (tokens <= 16) return narrow_gemm(tokens, fixed_columns);
+  return tokens <= kMostPairedTokens ? medium_gemm(tokens) : wide_gemm(tokens);
+}
+
+class StreamMultiplier final : public Multiplier {
+ public:
+  StreamMultiplier(Context& context, const PackedView& weights, bool fixed_columns)
+      : context_(context),
+        weights_(weights),
+        partials_(context.shared<PartialSums>().vectors.data()),
+        fixed_columns_(fixed_columns) {}
+
+  std::string_view route() const override {
+    return Routes::name(fixed_columns_ ? Route::kFixedKGemm : Route::kTensorGemm);
+  }
+
+  void multiply(const OperandView& x, RowCount count, const Epilogue& epilogue) const override {
+    for (int first = 0; first < count.bound; first += kMostGemmTokens) {
+      const int tokens = std::min(round_up(count.bound - first, 8), kMostGemmTokens);
+      const int shared_bytes = block_shared_bytes(context_.card(), tokens, epilogue.kind);
+      context_.launch(gemm_for(tokens, fixed_columns_ ? x.width : 0),
+                      {dim3(weights_.blocks), kGemmThreads, shared_bytes},
+                      {weights_, x, count.live, first, partials_, shared_bytes, epilogue});
+    }
+  }
+
+ private:
+  Context& context_;
+  const PackedView& weights_;
+  uint4* partials_;
+  bool fixed_columns_;
+};
+
+}  // namespace
+
+std::unique_ptr<Multiplier> make_stream_multiplier(Context& context, const PackedView& weights,
+                                                   bool fixed_columns) {
+  return std::make_unique<StreamMultiplier>(context, weights, fixed_columns);
+}
+
+}  // namespace lockstep::cuda
