@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <chrono>
 #include <cmath>
 #include <deque>
 #include <exception>
@@ -73,6 +74,7 @@ struct Engine::Parts {
         draft_options(options.draft),
         round(device, checkpoint, options, plan),
         limits{.context = plan.capacity.context, .vocabulary = round.vocabulary()},
+        pacer(round.model().config(), options.pause_seconds),
         scheduler(plan.capacity),
         slots(plan.capacity.slots),
         pager(plan, round) {
@@ -95,10 +97,10 @@ struct Engine::Parts {
   }
 
   const Step& plan_step() {
-    if (!speculator) return scheduler.schedule(running);
+    if (!speculator) return scheduler.schedule(running, pacer);
     pager.lend(running, speculator->reach());
     speculator->propose(running);
-    Step& step = scheduler.schedule(running);
+    Step& step = scheduler.schedule(running, pacer);
     speculator->complete(step);
     return step;
   }
@@ -189,6 +191,7 @@ struct Engine::Parts {
   RequestLimits limits;
 
   std::optional<Speculator> speculator;
+  Pacer pacer;
   Scheduler scheduler;
   Pool slots;
   Pager pager;
@@ -257,7 +260,10 @@ void Engine::step() {
   parts_->pager.provide(parts_->running);
   parts_->admit();
   const Step& step = parts_->plan_step();
+  const auto start = std::chrono::steady_clock::now();
   parts_->totals.last_step = parts_->round.run(step);
+  parts_->pacer.note_step(
+      step, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   parts_->deliver(step);
   parts_->retire_finished();
 }

@@ -63,7 +63,9 @@ class Planner {
                draft.drafter.footprint),
         options_(options),
         draft_(draft),
-        free_(device.free_memory()) {}
+        free_(device.free_memory()),
+        rows_(options.step_rows > 0 ? options.step_rows
+                                    : std::min(device.preferred_rows(), kModestStepRows)) {}
 
   bool fits_with_margin(int context) const {
     return within(plan_with(context, pages_of(context)), modest_budget());
@@ -80,6 +82,22 @@ class Planner {
     });
     result.swap_bytes = result.swap_pages * model_.per_page;
     return result;
+  }
+
+  // The same with the largest steps that the lanes can fill, for at most an eighth of the pool.
+  MemoryPlan with_large_steps(int context) const {
+    MemoryPlan best = plan(context);
+    if (options_.step_rows > 0) return best;
+    const int least_pages = best.capacity.pages - best.capacity.pages / 8;
+    for (Planner larger = *this;
+         larger.rows_ < std::min(device_.preferred_rows(), options_.lanes * context);) {
+      larger.rows_ = std::min(2 * larger.rows_, device_.preferred_rows());
+      if (!larger.fits_with_margin(context)) break;
+      MemoryPlan next = larger.plan(context);
+      if (next.capacity.pages < least_pages) break;
+      best = std::move(next);
+    }
+    return best;
   }
 
   // The pager keeps room for the oldest sequence to reach its longest. So that lanes can run beside
@@ -117,8 +135,7 @@ class Planner {
     // A page of a prompt, even one that is scored, always fits beside the other lanes' rows.
     const int others = std::min(draft_.reply_rows, (options_.lanes - 1) * (draft_.drafts + 1));
     const int busiest = kPageTokens + others;
-    const int rows = options_.step_rows > 0 ? options_.step_rows : device_.preferred_rows();
-    const Capacity capacity{.rows = std::max(rows, round_up(busiest, kPageTokens)),
+    const Capacity capacity{.rows = std::max(rows_, round_up(busiest, kPageTokens)),
                             .outputs = busiest,
                             .slots = options_.lanes,
                             .context = context,
@@ -172,6 +189,7 @@ class Planner {
   EngineOptions options_;
   DraftPlan draft_;
   size_t free_;
+  int rows_;  // of a step
 };
 
 }  // namespace
@@ -189,16 +207,17 @@ MemoryPlan plan_memory(const Device& device, const Checkpoint& checkpoint,
   };
   const Planner plainest(device, checkpoint, options, drafts.back());
   plainest.require(least);
-  MemoryPlan plain = plan_by(plainest);
+  const MemoryPlan plain = plan_by(plainest);
 
   // Drafts that nobody asked for leave the margin free, and most of the pool.
   for (const DraftPlan& draft : std::span(drafts).first(drafts.size() - 1)) {
     const Planner planner(device, checkpoint, options, draft);
     if (!planner.fits_with_margin(least)) continue;
-    MemoryPlan plan = plan_by(planner);
-    if (3 * plan.capacity.pages >= 2 * plain.capacity.pages) return plan;
+    const Capacity capacity = plan_by(planner).capacity;
+    if (3 * capacity.pages >= 2 * plain.capacity.pages)
+      return planner.with_large_steps(capacity.context);
   }
-  return plain;
+  return plainest.with_large_steps(plain.capacity.context);
 }
 
 }  // namespace lockstep

@@ -9,6 +9,9 @@
 
 namespace lockstep {
 
+// A device that prefers larger steps gets them only from memory that the KV pool can spare.
+inline constexpr int kModestStepRows = 512;
+
 // What the engine takes of the device, decided before anything is loaded.
 struct MemoryPlan {
   Capacity capacity;

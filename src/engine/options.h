@@ -35,9 +35,11 @@ struct DraftOptions {
 struct EngineOptions {
   int lanes = 1;
   int context = 0;  // tokens in a sequence; zero is the model's own, or what the KV pool holds
-  // A multiple of kPageTokens; zero is the device's choice. It is raised where a step could not
-  // hold a page of one prompt beside a token of every other lane.
+  // A multiple of kPageTokens; zero is the device's choice, as far as memory allows. It is raised
+  // where a step could not hold a page of one prompt beside a token of every other lane.
   int step_rows = 0;
+  // How long a step should take at most, while some lanes reply and others read. Zero is no limit.
+  double pause_seconds = 0;
   size_t device_memory = 0;  // the most to use; zero is what is free
   size_t kv_memory = 0;      // the most for the KV pool, which the lanes share; zero is no cap
   size_t swap_memory = 0;    // the most host memory for pages that leave the pool; zero is none

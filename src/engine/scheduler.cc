@@ -12,7 +12,7 @@ Scheduler::Scheduler(const Capacity& capacity) : capacity_(capacity) {
   readers_.reserve(capacity.slots);
 }
 
-Step& Scheduler::schedule(std::span<const Sequence> running) {
+Step& Scheduler::schedule(std::span<const Sequence> running, const Pacer& pacer) {
   step_.tokens.clear();
   step_.lanes.clear();
   step_.outputs.clear();
@@ -26,7 +26,7 @@ Step& Scheduler::schedule(std::span<const Sequence> running) {
       add_reply(sequence);
     }
   }
-  add_prompts();
+  add_prompts(step_.lanes.empty() ? Pacer() : pacer);
   return step_;
 }
 
@@ -43,14 +43,19 @@ void Scheduler::add_reply(const Sequence& sequence) {
   }
 }
 
-void Scheduler::add_prompts() {
+void Scheduler::add_prompts(const Pacer& pacer) {
   const bool oldest_first = std::exchange(oldest_passed_over_, false);
   if (readers_.empty()) return;
   const Sequence* oldest = readers_.front();
   std::ranges::sort(readers_.begin() + (oldest_first ? 1 : 0), readers_.end(), {},
                     [](const Sequence* each) { return std::pair(each->unread(), each); });
+  double allowance =
+      std::max(pacer.allowance(), pacer.work(readers_.front()->position, kPageTokens));
   for (const Sequence* sequence : readers_) {
-    if (const int rows = chunk_rows(*sequence); rows > 0) {
+    const int most =
+        pacer.rows_within(allowance, sequence->position, capacity_.rows - step_.rows());
+    if (const int rows = chunk_rows(*sequence, most); rows > 0) {
+      allowance -= pacer.work(sequence->position, rows);
       add_chunk(*sequence, rows);
     } else if (sequence == oldest) {
       oldest_passed_over_ = true;
@@ -58,11 +63,10 @@ void Scheduler::add_prompts() {
   }
 }
 
-int Scheduler::chunk_rows(const Sequence& sequence) const {
+int Scheduler::chunk_rows(const Sequence& sequence, int most) const {
   const int free_outputs = capacity_.outputs - static_cast<int>(step_.outputs.size());
   if (free_outputs == 0) return 0;
-  int room = capacity_.rows - step_.rows();
-  if (sequence.request.score_prompt) room = std::min(room, free_outputs);
+  const int room = sequence.request.score_prompt ? std::min(most, free_outputs) : most;
   return sequence.unread() <= room ? sequence.unread() : room / kPageTokens * kPageTokens;
 }
 

@@ -114,6 +114,41 @@ TEST(Scheduler, ShortPromptsCannotStarveALongOne) {
   }
 }
 
+// On a simulated card, whose attention is a third slower than its projections.
+TEST(Scheduler, KeepsStepsShortBesideAReplyHoweverDeepThePromptGets) {
+  ModelConfig config{.width = 5120,
+                     .feed_forward_width = 17408,
+                     .attention = {24, 4, 256, true},
+                     .gated_delta = {16, 48}};
+  for (int i = 0; i < 64; ++i)
+    config.layers.push_back(i % 4 == 3 ? Mixer::kAttention : Mixer::kGatedDelta);
+  const auto seconds_of = [](const Lane& lane) {
+    return 0.007 + lane.rows * (85e-6 + 0.9e-9 * (lane.position + 0.5 * lane.rows));
+  };
+  auto running = admitted({greedy(1, 9), greedy(260'000, 1)});
+  Sequence& reader = running[1];
+  reader.pages.resize(4096);
+  Scheduler scheduler({.rows = 4096, .outputs = 65, .slots = 2});
+  Pacer pacer(config, 0.2);
+  running[0].stalled = true;
+  EXPECT_EQ(scheduler.schedule(running, pacer).rows(), 4096);
+
+  running[0].stalled = false;
+  running[0].position = 1;
+  double total = 0;
+  int steps = 0;
+  for (; reader.reading_prompt(); ++steps) {
+    const Step& step = scheduler.schedule(running, pacer);
+    const double seconds = seconds_of(step.lanes.at(1));
+    ASSERT_LT(seconds, 0.21);
+    // Even after a hitch that no allowance explains, the prompt goes on.
+    pacer.note_step(step, steps == 20 ? 60 : seconds);
+    reader.position += step.lanes[1].rows;
+    total += seconds;
+  }
+  EXPECT_GT(total / steps, 0.18);
+}
+
 TEST(Scheduler, ScoresNoMoreRowsThanThereAreOutputs) {
   auto running = admitted({greedy(500, 0), greedy(1, 1), greedy(400, 1)});
   running[0].position = 128;

@@ -48,6 +48,7 @@ class PoisoningBackend : public WrappedBackend {
 struct Feed {
   int slot = 0;
   std::vector<Token> tokens;
+  bool replying = false;
 };
 
 // Drives a model without an engine.
@@ -65,12 +66,13 @@ class Rig {
   void restart(int slot) { positions_[slot] = 0; }
   void poison() { backend_.poison(); }
 
+  // Those that reply come first.
   void run(std::span<const Feed> feeds) {
     Step step;
-    for (const auto& [slot, tokens] : feeds) {
+    for (const auto& [slot, tokens, replying] : feeds) {
       const int rows = static_cast<int>(tokens.size());
-      step.lanes.push_back(
-          {slot, positions_[slot], step.rows(), rows, std::span(pages_).subspan(2 * slot, 2)});
+      step.lanes.push_back({slot, positions_[slot], step.rows(), rows,
+                            std::span(pages_).subspan(2 * slot, 2), replying});
       step.tokens.insert(step.tokens.end(), tokens.begin(), tokens.end());
       positions_[slot] += rows;
       step.outputs.push_back({step.rows() - 1, slot, positions_[slot]});
@@ -97,12 +99,15 @@ bool all_finite(std::span<const float> values) {
   return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
 }
 
-// One token for each of the first slots. In a ragged step some get more, so positions drift apart.
+// One token for each of the first slots. In a ragged step some read a prompt instead, so positions
+// drift apart.
 std::vector<Feed> random_feeds(Random& random, int lanes, bool ragged) {
   std::vector<Feed> feeds(lanes);
   for (int slot = 0; slot < lanes; ++slot) {
-    feeds[slot] = {slot, random_tokens(random, ragged && random() % 4 == 0 ? 3 : 1)};
+    const bool reads = ragged && random() % 4 == 0;
+    feeds[slot] = {slot, random_tokens(random, reads ? 3 : 1), !reads};
   }
+  std::ranges::partition(feeds, &Feed::replying);
   return feeds;
 }
 
@@ -112,7 +117,7 @@ void check_lane_among_others(Rig& rig) {
                         random_tokens(random, 1)};
   std::vector<std::vector<float>> alone;
   for (const std::vector<Token>& tokens : own) {
-    rig.run(std::vector{Feed{0, tokens}});
+    rig.run(std::vector{Feed{0, tokens, tokens.size() == 1}});
     alone.push_back(rig.logits(1));
     ASSERT_TRUE(all_finite(alone.back()));
   }
@@ -123,8 +128,10 @@ void check_lane_among_others(Rig& rig) {
     rig.restart(others);
     for (size_t step = 0; step < own.size(); ++step) {
       std::vector<Feed> feeds = random_feeds(random, others, step != 1);
-      const int place = static_cast<int>(random() % (others + 1));
-      feeds.insert(feeds.begin() + place, {others, own[step]});
+      const auto replies = std::ranges::count(feeds, true, &Feed::replying);
+      const int place = static_cast<int>(step == 0 ? replies + random() % (others - replies + 1)
+                                                   : random() % (replies + 1));
+      feeds.insert(feeds.begin() + place, {others, own[step], step > 0});
       rig.run(feeds);
       ASSERT_TRUE(same_bits(rig.logits_of(place), alone[step]))
           << "step " << step << ", as lane " << place << " among " << others << " others";
@@ -136,16 +143,16 @@ class ExactnessTest : public DeviceTest {};
 
 TEST_P(ExactnessTest, ALanesLogitsAreTheSameAloneAndAmongOthers) {
   for (const auto open : {pocket_folder, pocket_gguf}) {
-    for (const KvFormat kv : {KvFormat::kF16, KvFormat::kQ8}) {
-      SCOPED_TRACE(fmt::format("{}, {} cache", open == pocket_folder ? "folder" : "GGUF",
-                               kv == KvFormat::kF16 ? "f16" : "q8"));
+    for (const KvFormat kv : {KvFormat::kF16, KvFormat::kQ8, KvFormat::kK3V8}) {
+      SCOPED_TRACE(fmt::format("{}, cache format {}", open == pocket_folder ? "folder" : "GGUF",
+                               static_cast<int>(kv)));
       Rig rig(device(), *open(), kv);
       check_lane_among_others(rig);
     }
   }
 }
 
-// On CUDA, a step with one row for each lane is replayed from a graph.
+// On CUDA, a step of replies is replayed from a graph.
 TEST_P(ExactnessTest, StepsIntoPoisonedActivationsEqualEagerSteps) {
   const auto eager_device = open_device(
       GetParam().cuda ? DeviceOptions{.routes_off = {"graphs", "overlap"}} : DeviceOptions{});
@@ -164,6 +171,33 @@ TEST_P(ExactnessTest, StepsIntoPoisonedActivationsEqualEagerSteps) {
 
 LOCKSTEP_ON_EVERY_TARGET(ExactnessTest);
 
+// Prompts of several blocks of every kernel, cut in several ways and beside others' replies.
+TEST(FullSize, APromptGivesOneResultHoweverItIsCut) {
+  const char* path = std::getenv("TEST_MODEL");
+  if (path == nullptr) GTEST_SKIP() << "TEST_MODEL names no GGUF file";
+  const auto model = Checkpoint::open(path);
+  Random random(5);
+  std::vector<Request> requests;
+  for (const int tokens : {4500, 700, 65}) {
+    requests.push_back({random_tokens(random, tokens), {.temperature = 0}, 4});
+  }
+  for (const int bits : {16, 8}) {
+    const DeviceOptions options{.prefill_activations = bits};
+    const auto device = cuda::why_unavailable() ? cpu::open_device({}) : cuda::open_device(options);
+    Heard alone;
+    for (const auto& [rows, repeats] : {std::pair{4096, 5}, {320, 1}}) {
+      Engine engine(*device, *model, {.lanes = 3, .context = 4608, .step_rows = rows});
+      while (alone.size() < requests.size())
+        alone.push_back(complete(engine, requests[alone.size()]));
+      for (int repeat = 0; repeat < repeats; ++repeat) {
+        SCOPED_TRACE(fmt::format("{} bits, {} rows, repeat {}", bits, rows, repeat));
+        const auto heard = complete_all(engine, requests);
+        for (size_t i = 0; i < heard.size(); ++i) expect_same(*heard[i], *alone[i]);
+      }
+    }
+  }
+}
+
 // A race shows only now and then, and some only where a matrix keeps the whole device busy.
 TEST(FullSize, RepeatsOfAStepGiveOneResultAtEveryLaneCount) {
   const char* path = std::getenv("TEST_MODEL");
@@ -176,7 +210,7 @@ TEST(FullSize, RepeatsOfAStepGiveOneResultAtEveryLaneCount) {
   std::vector<Feed> decodes(32);
   for (int slot = 0; slot < 32; ++slot) {
     prompts[slot] = {slot, random_tokens(random, 1 + (slot + 2) % 3)};
-    decodes[slot] = {slot, random_tokens(random, 1)};
+    decodes[slot] = {slot, random_tokens(random, 1), true};
   }
   const auto run = [&](int lanes) {
     for (int slot = 0; slot < lanes; ++slot) rig.restart(slot);

@@ -44,7 +44,7 @@ TEST(Config, NamesAKeyThatIsOutOfRangeOrUnsupported) {
       {"nextn_predict_layers", int64_t{5}},
       {"expert_count", int64_t{8}},
       {"rope.dimension_count", int64_t{63}},
-      {"rope.scaling.type", std::string("yarn")},
+      {"rope.scaling.type", std::string("longrope")},
       {"rope.scaling.factor", -1.0},
       {"ssm.time_step_rank", int64_t{7}},
       {"block_count", std::string("4")},
@@ -240,12 +240,35 @@ class RoomyDevice : public WrappedDevice {
 TEST_P(PlanTest, The27BNeedsLittleBesideItsWeightsStateAndCache) {
   const RoomyDevice roomy(device());
   const MemoryPlan planned =
-      plan_memory(roomy, headers_of_the_27b(), {.lanes = 8, .context = 8192, .kv = KvFormat::kF16});
+      plan_memory(roomy, headers_of_the_27b(),
+                  {.lanes = 8, .context = 8192, .step_rows = 256, .kv = KvFormat::kF16});
   EXPECT_EQ(planned.kv_bytes, size_t{8} * 8192 * (64 << 10));
   // What the back end itself takes is its own to bound.
   const size_t values =
       (planned.working_bytes - roomy.overhead_bytes(planned.capacity)) / kBytesPerActivation;
   EXPECT_LT(values * sizeof(float), 250'000'000);
+}
+
+TEST_P(PlanTest, StepsGrowToWhatTheDevicePrefersOnlyFromSpareMemory) {
+  struct Wide : RoomyDevice {
+    using RoomyDevice::RoomyDevice;
+    int preferred_rows() const override { return 4096; }
+  };
+  const auto rows_for = [&](const EngineOptions& options) {
+    const MemoryPlan planned = plan_memory(Wide(device()), headers_of_the_27b(), options);
+    EXPECT_LE(planned.total_bytes(),
+              options.device_memory > 0 ? options.device_memory : size_t{80} << 30);
+    return planned.capacity.rows;
+  };
+  EXPECT_EQ(rows_for({.lanes = 16}), 4096);
+  EXPECT_EQ(rows_for({.context = 1000}), 1024);
+  EXPECT_EQ(rows_for({.step_rows = 640}), 640);
+  for (const int rows : {kModestStepRows, 2048}) {
+    const size_t enough =
+        plan_memory(Wide(device()), headers_of_the_27b(), {.context = 131072, .step_rows = rows})
+            .total_bytes();
+    EXPECT_EQ(rows_for({.context = 131072, .device_memory = enough}), rows);
+  }
 }
 
 TEST_P(PlanTest, SixteenLanesOfThe27BShareAPoolThatLeavesAMargin) {

@@ -13,23 +13,6 @@
 namespace lockstep::testing {
 namespace {
 
-using Heard = std::vector<std::shared_ptr<Recording>>;
-
-Heard complete_all(Engine& engine, std::span<const Request> requests) {
-  Heard heard;
-  heard.reserve(requests.size());
-  for (const Request& request : requests) heard.push_back(submit(engine, request));
-  drain(engine);
-  return heard;
-}
-
-void expect_same(const Recording& got, const Recording& plain) {
-  const auto differs = std::ranges::mismatch(got.reply, plain.reply).in1;
-  EXPECT_TRUE(got.reply == plain.reply) << "from token " << differs - got.reply.begin();
-  EXPECT_EQ(got.finish, plain.finish) << got.cause;
-  EXPECT_EQ(1 + got.rounds + got.accepted, got.reply.size());
-}
-
 // What the steps of an engine held.
 struct StepLog {
   explicit StepLog(Device& inner) : device(inner, [this](const Step& step) { note(step); }) {}

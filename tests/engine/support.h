@@ -87,6 +87,23 @@ inline std::shared_ptr<Recording> complete(Engine& engine, const Request& reques
   return recording;
 }
 
+using Heard = std::vector<std::shared_ptr<Recording>>;
+
+inline Heard complete_all(Engine& engine, std::span<const Request> requests) {
+  Heard heard;
+  heard.reserve(requests.size());
+  for (const Request& request : requests) heard.push_back(submit(engine, request));
+  drain(engine);
+  return heard;
+}
+
+inline void expect_same(const Recording& got, const Recording& plain) {
+  const auto differs = std::ranges::mismatch(got.reply, plain.reply).in1;
+  EXPECT_TRUE(got.reply == plain.reply) << "from token " << differs - got.reply.begin();
+  EXPECT_EQ(got.finish, plain.finish) << got.cause;
+  EXPECT_EQ(1 + got.rounds + got.accepted, got.reply.size());
+}
+
 // A checkpoint whose headers a test may change.
 struct EditedCheckpoint : Checkpoint {
   explicit EditedCheckpoint(std::unique_ptr<Checkpoint> from)

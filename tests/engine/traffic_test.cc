@@ -218,6 +218,7 @@ TEST_P(TrafficTest, RepliesAreTheSameWhateverTheStepsThreadsPoolAndTraffic) {
     SCOPED_TRACE(fmt::format("{} lanes, {} pages and {} to swap", lanes, pages, swap_pages));
     EngineOptions options = crowded(lanes, pages, swap_pages);
     options.step_rows = kPageTokens * (1 + static_cast<int>(random() % 5));
+    options.pause_seconds = options.step_rows == 4 * kPageTokens ? 1e-3 : 0;
     const auto other = open_device({.threads = 1 + lanes % 3});
     Engine engine(*other, model_, options);
     const Traffic traffic = run_traffic(engine, cases, random);

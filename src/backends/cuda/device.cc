@@ -100,7 +100,7 @@ class CudaDevice final : public Device {
     return properties.name;
   }
   std::vector<RouteInfo> routes() const override { return routes_.list(); }
-  int preferred_rows() const override { return 512; }
+  int preferred_rows() const override { return routes_.admits(Route::kPrefillGemm) ? 4096 : 512; }
 
   size_t free_memory() const override { return MemoryUse().free; }
   // The runtime counts only for the whole card, so other processes on it are included.
