@@ -46,6 +46,21 @@ __device__ inline void load_matrices(uint32_t (&out)[4], uint32_t address) {
                : "memory");
 }
 
+// The same, with each matrix transposed.
+__device__ inline void load_transposed(uint32_t (&out)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(address)
+               : "memory");
+}
+
+// Of an 8 x 8 matrix of halves, of which lane 4g + t has columns 2t and 2t + 1 of row g.
+__device__ inline uint32_t transpose(uint32_t pair) {
+  uint32_t out;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(out) : "r"(pair));
+  return out;
+}
+
 // d[16 x 8] += a[16 x 16] b[16 x 8], from FP16 into four FP32 registers.
 __device__ inline void warp_mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
