@@ -6,10 +6,11 @@
 namespace lockstep::testing {
 
 std::vector<Target> targets() {
-  return {{"cpu", false, false},
-          {"cpu_portable", false, true},
-          {"cuda", true, false},
-          {"cuda_portable", true, true}};
+  return {{.name = "cpu"},
+          {.name = "cpu_portable", .portable = true},
+          {.name = "cuda", .cuda = true},
+          {.name = "cuda_ampere", .cuda = true, .ampere = true},
+          {.name = "cuda_portable", .cuda = true, .portable = true}};
 }
 
 void DeviceTest::SetUp() {
@@ -23,6 +24,11 @@ std::unique_ptr<Device> DeviceTest::open_device(DeviceOptions options) {
   const auto open = GetParam().cuda ? cuda::open_device : cpu::open_device;
   if (GetParam().portable) {
     for (const RouteInfo& route : open({})->routes()) options.routes_off.push_back(route.name);
+  }
+  if (GetParam().ampere) {
+    options.routes_off.insert(
+        options.routes_off.end(),
+        {"tensor-gemm", "fixed-k-gemm", "prefill-gemm", "byte-gemm", "flash-attention", "overlap"});
   }
   return open(options);
 }

@@ -20,6 +20,7 @@ struct Target {
   std::string name;
   bool cuda = false;
   bool portable = false;  // with every route turned off
+  bool ampere = false;    // with the routes that need sm_90 turned off
 
   friend std::ostream& operator<<(std::ostream& out, const Target& target) {
     return out << target.name;
