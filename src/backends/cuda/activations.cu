@@ -1,3 +1,5 @@
+#include <cstdlib>
+
 #include "backends/cuda/activations.cuh"
 #include "backends/cuda/ops.h"
 #include "base/numbers.h"
@@ -12,15 +14,34 @@ std::vector<float> DeviceRows::read(int rows) const {
   return values_.download(size_t(rows) * width_);
 }
 
+bool bytes_are_fp8() { return std::getenv("TRY_FP8") != nullptr; }
+
+OperandBytes::OperandBytes(int rows, int width)
+    : row_capacity_(round_up(rows, kRowMultiple)),
+      codes_(size_t(row_capacity_) * round_up(width, ByteView::kGroup)),
+      scales_(codes_.size() / ByteView::kGroup) {}
+
+ByteView OperandBytes::view(const Prompts& prompts) const {
+  return {codes_.data(), scales_.data(), prompts.first_row, row_capacity_, bytes_are_fp8()};
+}
+
+ByteView bytes_to_fill(const OperandView& out, const Prompts& prompts) {
+  if (!out.bytes) return {};
+  out.bytes->set_held(prompts);
+  return out.bytes->view(prompts);
+}
+
 // The tensor-core route reads 128 rows and two groups at a time.
-DeviceOperand::DeviceOperand(int rows, int width)
+DeviceOperand::DeviceOperand(int rows, int width, bool with_bytes)
     : values_(size_t(round_up(rows, 128)) * round_up(width, 2 * OperandView::kGroup)),
       squares_(size_t(round_up(rows, 128)) * divide_up(width, OperandView::kGroup)),
-      view_{values_.data(), squares_.data(), width, round_up(rows, 128), false, 0} {}
+      bytes_(with_bytes ? std::make_unique<OperandBytes>(rows, width) : nullptr),
+      view_{values_.data(), squares_.data(), width, round_up(rows, 128), false, 0, bytes_.get()} {}
 
 const OperandView& DeviceOperand::view_to_fill(std::optional<float> epsilon) {
   view_.normed = epsilon.has_value();
   view_.epsilon = epsilon.value_or(0);
+  if (bytes_) bytes_->set_held({});
   return view_;
 }
 
@@ -52,7 +73,10 @@ std::unique_ptr<Rows> make_rows(int rows, int width) {
 }
 
 std::unique_ptr<Operand> make_operand(const Context& context, int width) {
-  return std::make_unique<DeviceOperand>(context.capacity().rows, width);
+  const Routes& routes = context.routes();
+  const bool with_bytes = routes.options().prefill_activations == 8 &&
+                          routes.admits(Route::kTensorGemm) && routes.admits(Route::kByteGemm);
+  return std::make_unique<DeviceOperand>(context.capacity().rows, width, with_bytes);
 }
 
 }  // namespace lockstep::cuda

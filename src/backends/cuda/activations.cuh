@@ -5,6 +5,7 @@
 
 #include <optional>
 
+#include "backends/cuda/operand_bytes.cuh"
 #include "backends/cuda/runtime.h"
 #include "ops/activations.h"
 
@@ -38,6 +39,7 @@ struct OperandView {
   int row_capacity;  // a multiple of 128
   bool normed;
   float epsilon;
+  OperandBytes* bytes;  // on the host; null unless prompts are multiplied from 8 bits
 
   __host__ __device__ static constexpr int place_of(int column) {
     return (column & ~127) | (column >> 2 & 7) << 4 | (column >> 1 & 1) << 3 |
@@ -64,6 +66,29 @@ struct OperandView {
   __device__ void store(int row, int column, float first, float second) const {
     *reinterpret_cast<half2*>(data + offset(row, place_of(column))) = {narrow(first),
                                                                        narrow(second)};
+  }
+  // The threads of a quad store or load a whole group between them.
+  __device__ void store_group(int row, int group, const GroupShare& share) const {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      *share_vector(row, group, j) = {as_bits(share[j]), as_bits(share[j + 4]),
+                                      as_bits(share[j + 8]), as_bits(share[j + 12])};
+    }
+  }
+  __device__ void load_group(int row, int group, GroupShare& share) const {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const uint4 vector = *share_vector(row, group, j);
+      share[j] = as_half2(vector.x);
+      share[j + 4] = as_half2(vector.y);
+      share[j + 8] = as_half2(vector.z);
+      share[j + 12] = as_half2(vector.w);
+    }
+  }
+  // Pairs j, j + 4, j + 8 and j + 12 of a thread's share are one row of a core matrix.
+  __device__ uint4* share_vector(int row, int group, int j) const {
+    return reinterpret_cast<uint4*>(data + offset(row, group * kGroup)) +
+           8 * (4 * j + threadIdx.x % 4);
   }
 
   __host__ __device__ int groups() const { return (width + kGroup - 1) / kGroup; }
@@ -96,7 +121,7 @@ class DeviceRows final : public Rows {
 
 class DeviceOperand final : public Operand {
  public:
-  DeviceOperand(int rows, int width);
+  DeviceOperand(int rows, int width, bool with_bytes = false);
 
   void write(std::span<const float> values) override;
   std::vector<float> read(int rows) const override;
@@ -108,6 +133,7 @@ class DeviceOperand final : public Operand {
  private:
   DeviceArray<half> values_;
   DeviceArray<float> squares_;
+  std::unique_ptr<OperandBytes> bytes_;
   OperandView view_;
 };
 
@@ -116,5 +142,8 @@ inline OperandView view(const Operand& x) { return static_cast<const DeviceOpera
 inline OperandView view_to_fill(Operand& out, std::optional<float> epsilon = {}) {
   return static_cast<DeviceOperand&>(out).view_to_fill(epsilon);
 }
+// For the op that fills `out`, after its last view_to_fill(): a promise to store the bytes of every
+// group of every prompt row as well, if the view is not null.
+ByteView bytes_to_fill(const OperandView& out, const Prompts& prompts);
 
 }  // namespace lockstep::cuda
