@@ -22,6 +22,21 @@ struct Barrier {
   __device__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
+  // At the barrier that lies in the same place in the cluster's block `rank`.
+  __device__ void arrive_in(int rank) {
+    asm volatile(
+        "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+        "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(shared_address(this)),
+        "r"(rank)
+        : "memory");
+  }
+  // Arrives, and makes the phase wait for copies of this many bytes too.
+  __device__ void expect(int bytes) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
+  }
   __device__ void wait(int parity) {
     asm volatile(
         "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
@@ -38,18 +53,53 @@ __device__ inline void fence_copy_engine() {
 
 enum class Eviction : uint64_t { kFirst = 0x12F0000000000000, kNormal = 0x1000000000000000 };
 
-// Arrives at `done`, whose phase then also waits for the bytes.
-__device__ inline void bulk_copy(void* to, const void* from, int bytes, Barrier& done,
-                                 Eviction eviction) {
-  asm volatile(
-      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&done)),
-      "r"(bytes)
-      : "memory");
+// Counts towards the bytes that `done` expects.
+__device__ inline void expected_copy(void* to, const void* from, int bytes, Barrier& done,
+                                     Eviction eviction) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(static_cast<uint64_t>(eviction))
       : "memory");
+}
+
+// Arrives at `done`, whose phase then also waits for the bytes.
+__device__ inline void bulk_copy(void* to, const void* from, int bytes, Barrier& done,
+                                 Eviction eviction) {
+  done.expect(bytes);
+  expected_copy(to, from, bytes, done, eviction);
+}
+
+// An expected copy to the same place in each of the cluster's first `blocks` blocks.
+__device__ inline void multicast_copy(void* to, const void* from, int bytes, Barrier& done,
+                                      int blocks) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&done)), "h"(uint16_t((1 << blocks) - 1))
+      : "memory");
+}
+
+__device__ inline void bulk_prefetch_to_l2(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+// For every thread of the cluster. Barriers that were made before it may be used from any block.
+__device__ inline void sync_cluster() {
+  asm volatile(
+      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
+          : "memory");
+}
+
+// A warp group's registers for each thread, a multiple of 8. The groups share what the block was
+// launched with, and each role must be one branch of the kernel.
+template <int kRegisters>
+__device__ inline void lower_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+__device__ inline void raise_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 __device__ inline uint4 load_relaxed(const uint4* from) {
@@ -94,6 +144,16 @@ template <int kThreads>
 __device__ inline void sync_first_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
+
+// The block's barrier `name`, from 1 to 15, opens when `threads` have waited or arrived at it.
+__device__ inline void sync_named(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+__device__ inline void arrive_named(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+inline constexpr int kGroupThreads = 4 * kWarpSize;
 
 __device__ inline void group_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void group_commit() {

@@ -94,20 +94,13 @@ __device__ inline void multiply_tiles(const Gemm& gemm, GemmControl& control, Ri
       continue;
     }
 
-    const TileShare share{tile,
-                          segment.first_output + (tile - segment.first_tile) * kTileRows + row,
-                          segment.first_output + segment.outputs, gemm.first_token, live};
-    TileFinisher<N> finisher(gemm.epilogue, share);
+    TileFinisher<N> finisher(gemm.epilogue, share_of(segment, tile, gemm.first_token, live));
     int end_block = block + 1;
     while (weights.cuts[end_block] < tile_end) ++end_block;
     partials.add(sums, block + 1, end_block);
 
     control.scaled.wait(0);
-#pragma unroll
-    for (int i = 0; i < N / 2; ++i) {
-      const float token_scale = control.token_scales[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
-      sums[i] = __fmul_rn(sums[i] * (i & 2 ? row_scales.y : row_scales.x), token_scale);
-    }
+    scale_sums<N>(sums, row_scales, control.token_scales);
     finisher.finish(sums, ring.stage(ring.previous()));
     // Unless the warp visibly rejoins, the compiler keeps the main loop out of uniform registers.
     __syncwarp();

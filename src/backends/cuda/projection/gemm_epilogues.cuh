@@ -16,6 +16,22 @@ struct TileShare {
   int live;         // tokens from here on are padding
 };
 
+__device__ inline TileShare share_of(const Segment& segment, int tile, int first_token, int live) {
+  const int row = threadIdx.x / 4 * 2;
+  return {tile, segment.first_output + (tile - segment.first_tile) * kTileRows + row,
+          segment.first_output + segment.outputs, first_token, live};
+}
+
+// Undoes the gains of the thread's two rows and the operand's scale.
+template <int N>
+__device__ inline void scale_sums(Sums<N>& sums, float2 row_scales, const float* token_scales) {
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) {
+    const float token_scale = token_scales[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
+    sums[i] = __fmul_rn(sums[i] * (i & 2 ? row_scales.y : row_scales.x), token_scale);
+  }
+}
+
 // A thread finishes two neighbouring outputs of N / 4 tokens: two of every eight.
 template <int N>
 class TileFinisher {

@@ -10,6 +10,12 @@
 
 namespace lockstep::cuda {
 
+// A tile of partial sums for each block, at the most tokens. Between launches every bit is set.
+struct PartialSums {
+  DeviceArray<uint4> vectors{size_t{PackedView::kMaxBlocks} * kTileRows * kMostGemmTokens / 4,
+                             0xFF};
+};
+
 template <int N>
 class Partials {
  public:

@@ -46,6 +46,46 @@ struct Ring {
 template <int N>
 using Sums = float[N / 2];
 
+// Of the activations in a stage: a core matrix, a step of an MMA, and eight tokens.
+inline constexpr int kCoreBytes = 128, kStepBytes = 2 * kCoreBytes, kEightBytes = 16 * kCoreBytes;
+
+// The weights of one of a part's steps, as an operand.
+template <class Format, class Scales>
+__device__ inline void convert_step(const typename Format::Codes& codes, const Scales& scales,
+                                    int step, uint32_t (&a)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    a[i] = Format::pair(codes.rows[i % 2], scales, i % 2, 2 * step + i / 2);
+  }
+}
+
+// Where a part's activations start in its stage.
+template <class Format>
+__device__ inline uint32_t input_address(const char* stage, int part) {
+  return shared_address(stage) + part * Format::kSteps % 8 * kStepBytes;
+}
+
+template <class Format, int N>
+__device__ inline void multiply_by_warp(Sums<N>& sums, const typename Format::Codes& codes,
+                                        const Header& header, int part, const char* stage) {
+  const uint32_t input = input_address<Format>(stage, part);
+  const auto scales = Format::scales(header, part);
+#pragma unroll
+  for (int step = 0; step < Format::kSteps; step += 2) {
+    uint32_t a[2][4];
+    convert_step<Format>(codes, scales, step, a[0]);
+    convert_step<Format>(codes, scales, step + 1, a[1]);
+#pragma unroll
+    for (int eight = 0; eight < N / 8; ++eight) {
+      uint32_t b[4];
+      load_matrices(b,
+                    input + eight * kEightBytes + step * kStepBytes + threadIdx.x % kWarpSize * 16);
+      warp_mma(sums + 4 * eight, a[0], b[0], b[1]);
+      warp_mma(sums + 4 * eight, a[1], b[2], b[3]);
+    }
+  }
+}
+
 // Multiplies a run of units with one warp's instructions up to 16 tokens, and with a warp group's
 // from there on. Both give the same bits.
 template <class Format, int N>
@@ -65,11 +105,10 @@ class UnitMultiplier {
         if (part == 0) header = Format::load_header(weights, threadIdx.x);
         const Codes codes =
             Format::load_codes(weights + (part == 0 ? Format::kHeaderBytes : 0), threadIdx.x);
-        const uint32_t input = shared_address(stage) + part * Format::kSteps % 8 * kStepBytes;
         if constexpr (kByGroup) {
-          multiply_by_group(codes, Format::scales(header, part), input, part);
+          multiply_by_group(codes, Format::scales(header, part), input_address<Format>(stage, part), part);
         } else {
-          multiply_by_warp(codes, Format::scales(header, part), input);
+          multiply_by_warp<Format, N>(sums_, codes, header, part, stage);
           if (part + 1 < Format::kParts) ring_.release(ring_.index);
         }
         held_ = ring_.index;
@@ -83,34 +122,6 @@ class UnitMultiplier {
  private:
   using Codes = typename Format::Codes;
   static constexpr bool kByGroup = N > 16;
-  static constexpr int kCoreBytes = 128, kStepBytes = 2 * kCoreBytes, kEightBytes = 16 * kCoreBytes;
-
-  template <class Scales>
-  __device__ static void convert(const Codes& codes, const Scales& scales, int step,
-                                 uint32_t (&a)[4]) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      a[i] = Format::pair(codes.rows[i % 2], scales, i % 2, 2 * step + i / 2);
-    }
-  }
-
-  template <class Scales>
-  __device__ void multiply_by_warp(const Codes& codes, const Scales& scales, uint32_t input) {
-#pragma unroll
-    for (int step = 0; step < Format::kSteps; step += 2) {
-      uint32_t a[2][4];
-      convert(codes, scales, step, a[0]);
-      convert(codes, scales, step + 1, a[1]);
-#pragma unroll
-      for (int eight = 0; eight < N / 8; ++eight) {
-        uint32_t b[4];
-        load_matrices(
-            b, input + eight * kEightBytes + step * kStepBytes + threadIdx.x % kWarpSize * 16);
-        warp_mma(sums_ + 4 * eight, a[0], b[0], b[1]);
-        warp_mma(sums_ + 4 * eight, a[1], b[2], b[3]);
-      }
-    }
-  }
 
   // One batch of steps is converted while the last is multiplied, so a stage is released only
   // after the first batch of the next. Nothing stays in flight from one unit to the next: the
@@ -124,7 +135,7 @@ class UnitMultiplier {
     for (int first = 0; first < Format::kSteps; first += kBatch) {
       uint32_t a[kBatch][4];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) convert(codes, scales, first + i, a[i]);
+      for (int i = 0; i < kBatch; ++i) convert_step<Format>(codes, scales, first + i, a[i]);
 #pragma unroll
       for (int i = 0; i < 4 * kBatch; ++i) pin(a[i / 4][i % 4]);
       group_fence();

@@ -1,16 +1,10 @@
 #include <algorithm>
 
-#include "backends/cuda/projection/gemm_arguments.cuh"
+#include "backends/cuda/projection/gemm_partials.cuh"
 #include "backends/cuda/projection/multiplier.h"
 
 namespace lockstep::cuda {
 namespace {
-
-// A tile of partial sums for each block, at the most tokens. Between launches every bit is set.
-struct PartialSums {
-  DeviceArray<uint4> vectors{size_t{PackedView::kMaxBlocks} * kTileRows * kMostGemmTokens / 4,
-                             0xFF};
-};
 
 // The shared memory that a block takes. Two blocks of one launch must never share a multiprocessor,
 // or it ends far later than the others. So the epilogue that follows a small kernel, and finds
