@@ -2,6 +2,11 @@
 // allows. A back end may round a decoded weight to FP16's precision, and before that the scale and
 // the minimum of its group.
 //
+// With DeviceOptions::prefill_activations of 8, a back end may round both sides of a prompt row's
+// products to 8 bits, but not the head's. A value goes to the nearest multiple of a step, which is
+// 1/127 of the largest magnitude in its group of 128 columns of the operand, or in its row of the
+// decoded weights. A group's sum is exact.
+//
 // The op that ends a sublayer also applies the next one's norm, so that no norm costs a pass.
 #pragma once
 

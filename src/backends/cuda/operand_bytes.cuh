@@ -39,40 +39,25 @@ struct ByteView {
 
   // The whole warp calls this, each quad with a row of the step. Only `wanted` rows are written.
   __device__ void store_group(int row, int group, const GroupShare& share, bool wanted) const {
-    const float factor = store_scale(row, group, share, wanted);
+    half2 most = __habs2(share[0]);
+#pragma unroll
+    for (int j = 1; j < 16; ++j) most = larger(most, __habs2(share[j]));
+    most = larger(most, __shfl_xor_sync(kWholeWarp, most, 1));
+    most = larger(most, __shfl_xor_sync(kWholeWarp, most, 2));
+    const float largest = __low2float(larger(most, __lowhigh2highlow(most)));
     if (!wanted) return;
+
+    const int index = row - first_row, t = threadIdx.x % 4;
+    if (t == 0) scales[group * row_capacity + index] = largest * (fp8 ? 1 / 448.0F : 1 / 127.0F);
+    const float factor = largest > 0 ? __fdividef(top_code(fp8), largest) : 0;
+    uint8_t* to = codes_of(0, group) + offset_in_group(index, 32 * t);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const half2* pairs = share + 8 * i;
-      *vector(row, group, threadIdx.x % 4 * 2 + i) = {
+      *reinterpret_cast<uint4*>(to + offset_in_group(0, 16 * i)) = {
           encode(pairs[0], pairs[1], factor), encode(pairs[2], pairs[3], factor),
           encode(pairs[4], pairs[5], factor), encode(pairs[6], pairs[7], factor)};
     }
-  }
-
-  // The same for eight neighbouring threads to a row. In thread s, pairs 2q and 2q + 1 are the
-  // columns from 32q + 4s to 32q + 4s + 3.
-  __device__ void store_slice(int row, int group, const half2 (&pairs)[8], bool wanted) const {
-    const float factor = store_scale(row, group, pairs, wanted);
-    uint32_t words[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      words[i] = encode(pairs[i % 2 * 4 + i / 2], pairs[i % 2 * 4 + i / 2 + 2], factor);
-    }
-    // Among the four threads of like parity, word i goes to the i-th.
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int distance = i / 2 + 1, low = i % 2 * (3 - distance);
-      const bool upper = (threadIdx.x & 2 * distance) != 0;
-      const uint32_t traded =
-          __shfl_xor_sync(kWholeWarp, upper ? words[low] : words[low + distance], 2 * distance);
-      words[low] = upper ? traded : words[low];
-      words[low + distance] = upper ? words[low + distance] : traded;
-    }
-    if (!wanted) return;
-    *vector(row, group, threadIdx.x % 2 * 4 + threadIdx.x % 8 / 2) = {
-        permute(words[0], words[1], 0x5410), permute(words[2], words[3], 0x5410),
-        permute(words[0], words[1], 0x7632), permute(words[2], words[3], 0x7632)};
   }
 
   // Of two magnitudes. NaN wins, so that it reaches the scale and is not lost.
@@ -81,30 +66,6 @@ struct ByteView {
   }
 
  private:
-  __device__ uint4* vector(int row, int group, int index) const {
-    return reinterpret_cast<uint4*>(codes_of(0, group) +
-                                    offset_in_group(row - first_row, 16 * index));
-  }
-
-  // Returns what turns the group's values into codes.
-  template <int kPairs>
-  __device__ float store_scale(int row, int group, const half2 (&pairs)[kPairs],
-                               bool wanted) const {
-    constexpr int kThreads = kGroup / 2 / kPairs;
-    half2 most = __habs2(pairs[0]);
-#pragma unroll
-    for (int j = 1; j < kPairs; ++j) most = larger(most, __habs2(pairs[j]));
-#pragma unroll
-    for (int distance = 1; distance < kThreads; distance *= 2) {
-      most = larger(most, __shfl_xor_sync(kWholeWarp, most, distance));
-    }
-    const float largest = __low2float(larger(most, __lowhigh2highlow(most)));
-    if (wanted && threadIdx.x % kThreads == 0) {
-      scales[group * row_capacity + row - first_row] = largest * (fp8 ? 1 / 448.0F : 1 / 127.0F);
-    }
-    return largest > 0 ? __fdividef(top_code(fp8), largest) : 0;
-  }
-
   __device__ uint32_t encode(half2 first, half2 second, float factor) const {
     return permute(encode(first, factor), encode(second, factor), 0x5410);
   }
@@ -124,7 +85,7 @@ struct ByteView {
 // The memory, and which rows of it are up to date.
 class OperandBytes {
  public:
-  static constexpr int kRowMultiple = 256;  // that the GEMM reads
+  static constexpr int kRowMultiple = 128;  // that the GEMM reads
 
   OperandBytes(int rows, int width);
 
