@@ -63,6 +63,9 @@ struct AttentionShape {
   constexpr size_t log_bytes(int drafts) const { return drafts > 1 ? page_bytes() : 0; }
 };
 
+// Fails if the format cannot hold such heads. A back end calls it when it makes the op.
+void check_format(const AttentionShape& shape);
+
 struct AttentionSpec {
   AttentionShape shape;
   Norm query_norm;

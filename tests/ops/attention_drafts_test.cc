@@ -1,4 +1,5 @@
 // Rounds of drafts, beside a second layer that decodes every path one token at a time.
+#include <array>
 #include <bit>
 
 #include "ops/attention_reference.h"
@@ -8,9 +9,23 @@
 namespace lockstep::testing {
 namespace {
 
-constexpr int kOwnPages = 5;  // of each slot
+constexpr int kOwnPages = 3;  // of each slot
+constexpr int kPromptPages = 5;
 
-// A layer on a back end. Its pages begin full of NaN.
+// A step and its inputs. A step costs a GPU far more than a row does, so lanes go together.
+struct Batch {
+  Step step;
+  std::vector<float> inputs;
+
+  void add(Lane lane, std::span<const float> rows) {
+    lane.first_row = step.rows();
+    step.tokens.resize(step.rows() + lane.rows);
+    inputs.insert(inputs.end(), rows.begin(), rows.end());
+    step.lanes.push_back(lane);
+  }
+};
+
+// A layer on a back end.
 class Cache {
  public:
   Cache(Device& device, const AttentionSpec& spec, const Capacity& capacity)
@@ -20,20 +35,20 @@ class Cache {
         in_(backend_->make_rows(capacity.rows, spec.shape.input_width())),
         out_(backend_->make_operand(spec.shape.output_width())),
         run_(backend_->make_program([this](const Step& s) { attention_->run(s, *in_, *out_); })),
-        store_(backend_->make_program([this](const Step& s) { attention_->store(s, *in_); })) {
-    for (int page = 0; page < capacity.pages; ++page) {
-      cache_of(*attention_).restore_page(page, poison_);
-    }
-  }
+        store_(backend_->make_program([this](const Step& s) { attention_->store(s, *in_); })) {}
 
-  std::vector<float> run(const Step& step, std::span<const float> inputs) {
-    in_->write(inputs);
-    run_->run(step);
-    return out_->read(step.rows());
+  // Fills a page with NaN.
+  void poison(int32_t page) { cache_of(*attention_).restore_page(page, poison_); }
+
+  std::vector<float> run(const Batch& batch) {
+    in_->write(batch.inputs);
+    run_->run(batch.step);
+    return out_->read(batch.step.rows());
   }
-  void store(const Step& step, std::span<const float> inputs) {
-    in_->write(inputs);
-    store_->run(step);
+  void store(const Batch& batch) {
+    if (batch.step.lanes.empty()) return;
+    in_->write(batch.inputs);
+    store_->run(batch.step);
   }
 
   std::vector<std::byte> bytes(int32_t page) const {
@@ -43,7 +58,7 @@ class Cache {
   }
   void move_page(int32_t from, int32_t to) {
     cache_of(*attention_).restore_page(to, bytes(from));
-    cache_of(*attention_).restore_page(from, poison_);
+    poison(from);
   }
 
   Operand& out() { return *out_; }
@@ -58,11 +73,17 @@ class Cache {
   std::unique_ptr<Program> store_;
 };
 
-Step plain_step(int position, int rows, std::span<const int32_t> pages) {
-  Step step;
-  step.tokens.resize(rows);
-  step.lanes.push_back({.position = position, .rows = rows, .pages = pages});
-  return step;
+// In this order, the positions before a row's hold its ancestors when it is decoded.
+std::vector<int> depth_first(const Lane& lane) {
+  std::vector<int> order;
+  for (std::vector<int> waiting{0}; !waiting.empty();) {
+    order.push_back(waiting.back());
+    waiting.pop_back();
+    for (int child = lane.rows - 1; child > order.back(); --child) {
+      if (lane.tree.parent(child) == order.back()) waiting.push_back(child);
+    }
+  }
+  return order;
 }
 
 enum class Drafts { kNone, kChains, kTrees };
@@ -73,62 +94,66 @@ class Rounds {
   Rounds(Device& device, const AttentionSpec& spec, const std::vector<int>& starts, int context)
       : shape_(spec.shape),
         slots_(static_cast<int>(starts.size())),
-        capacity_{.rows = 512,
+        capacity_{.rows = std::max(slots_ * kPageTokens, 512),
                   .outputs = 1,
                   .slots = slots_ + 1,
                   .context = context,
-                  .pages = kPastPages + (slots_ + 1) * kOwnPages + 1,
+                  .pages = kPastPages + slots_ * kOwnPages + kPromptPages + 1,
                   .drafts = kMaxDrafts},
         reference_(spec, capacity_.pages),
         drafting_(device, spec, capacity_),
         decoding_(device, spec, capacity_) {
-    for (int32_t page = 0; page < kPastPages; ++page) fill({&page, 1}, 0, kPageTokens);
-    for (const int start : starts) {
+    for (int32_t page = kPastPages; page < capacity_.pages; ++page) drafting_.poison(page);
+    const std::array<int32_t, kPastPages> past{0, 1, 2, 3, 4};
+    Batch first;
+    add_plain(first, 0, 0, kPastPages * kPageTokens, past);
+    fill(first);
+    Batch rest;
+    sequences_.reserve(slots_);
+    for (int slot = 0; const int start : starts) {
       const Sequence& sequence = sequences_.emplace_back(begin_sequence(start));
-      fill(sequence.pages, start - start % kPageTokens, start % kPageTokens);
+      add_plain(rest, slot++, start - start % kPageTokens, start % kPageTokens, sequence.pages);
     }
-    prompt_ = begin_sequence(0);
+    fill(rest);
+    prompt_ = begin_sequence(0, kPromptPages);
   }
 
-  // Every sequence that has room brings a reply. A prompt's chunk may lie before them.
+  // Every sequence that has room brings a reply. A prompt's chunk may follow them.
   void round(Drafts drafts, int chunk = 0) {
-    Step step;
-    if (chunk > 0) {
-      step.lanes.push_back({.slot = slots_, .rows = chunk, .pages = prompt_.pages});
-      step.tokens.resize(chunk);
-    }
+    Batch batch;
     std::vector<int> slots(slots_);
     std::iota(slots.begin(), slots.end(), 0);
     std::ranges::shuffle(slots, random_);
-    for (const int slot : slots) add_reply(step, slot, drafts);
-    if (step.lanes.empty()) return;
-    const std::vector<float> inputs = attention_rows(random_, shape_, step.rows());
-    const std::vector<float> outputs = drafting_.run(step, inputs);
-    for (const Lane& lane : step.lanes) {
-      if (lane.replying) {
-        expect_decoded(lane, 0, inputs, outputs);
-        accept(lane, inputs);
-      } else {
-        const auto own = std::span(inputs).first(size_t(chunk) * shape_.input_width());
-        const std::vector<float> alone = decoding_.run(plain_step(0, chunk, prompt_.pages), own);
-        EXPECT_TRUE(same_bits(std::span(outputs).first(alone.size()), alone)) << "in the chunk";
-      }
+    for (const int slot : slots) add_reply(batch, slot, drafts);
+    const std::vector<Lane> replies = batch.step.lanes;
+    Batch prompt;
+    add_plain(prompt, slots_, 0, chunk, prompt_.pages);
+    if (chunk > 0) batch.add(prompt.step.lanes[0], prompt.inputs);
+    if (batch.step.lanes.empty()) return;
+    const std::vector<float> outputs = drafting_.run(batch);
+    if (chunk > 0) {
+      const std::vector<float> alone = decoding_.run(prompt);
+      EXPECT_TRUE(same_bits(std::span(outputs).last(alone.size()), alone)) << "in the chunk";
     }
+    expect_decoded(replies, batch.inputs, outputs);
+    accept(replies, batch.inputs);
   }
 
-  // A chunk takes each sequence to a page's end: by run() in one layer and store() in the other.
+  // One more row commits the last drafts, and then both layers store rows up to a page's end.
   void expect_equal_pages() {
+    round(Drafts::kNone);
+    Batch batch;
+    for (int slot = 0; Sequence & sequence : sequences_) {
+      const int end = std::min(round_up(sequence.position, kPageTokens), capacity_.context);
+      add_plain(batch, slot++, sequence.position, end - sequence.position, sequence.pages);
+      sequence.position = end;
+    }
+    decoding_.store(batch);
+    for (Lane& lane : batch.step.lanes) lane.pages = sequences_[lane.slot].moved_pages;
+    drafting_.store(batch);
     for (int slot = 0; slot < slots_; ++slot) {
       const Sequence& sequence = sequences_[slot];
-      const int end = std::min(round_up(sequence.position + 1, kPageTokens), capacity_.context);
-      if (const int rows = end - sequence.position; rows > 0) {
-        const std::vector<float> inputs = attention_rows(random_, shape_, rows);
-        decoding_.store(plain_step(sequence.position, rows, sequence.pages), inputs);
-        Step step = plain_step(sequence.position, rows, sequence.moved_pages);
-        step.lanes[0].slot = slot;
-        step.lanes[0].accepted = sequence.accepted;
-        drafting_.run(step, inputs);
-      }
+      const int end = sequence.position - std::popcount(sequence.accepted);
       for (int page = sequence.first_own; page < end / kPageTokens; ++page) {
         EXPECT_TRUE(drafting_.bytes(sequence.moved_pages[page]) ==
                     decoding_.bytes(sequence.pages[page]))
@@ -150,9 +175,9 @@ class Rounds {
     std::vector<int32_t> moved_pages;  // in the drafting layer
   };
 
-  Sequence begin_sequence(int start) {
+  Sequence begin_sequence(int start, int own_pages = kOwnPages) {
     Sequence sequence{.position = start, .first_own = start / kPageTokens};
-    sequence.pages.resize(sequence.first_own + kOwnPages);
+    sequence.pages.resize(sequence.first_own + own_pages);
     for (int page = 0; int32_t& id : sequence.pages) {
       id = page++ < sequence.first_own ? static_cast<int>(random_() % kPastPages) : free_page_++;
     }
@@ -160,13 +185,31 @@ class Rounds {
     return sequence;
   }
 
-  void fill(std::span<const int32_t> pages, int position, int rows) {
-    if (rows == 0) return;
-    const std::vector<float> inputs = attention_rows(random_, shape_, rows);
-    drafting_.store(plain_step(position, rows, pages), inputs);
-    decoding_.store(plain_step(position, rows, pages), inputs);
-    for (int row = 0; row < rows; ++row) {
-      reference_.store(input(inputs, row).data(), position + row, pages);
+  std::vector<float> inputs_for(const Lane& lane) {
+    std::vector<float> inputs = attention_rows(random_, shape_, lane.rows);
+    for (int row = 0; row < lane.rows; ++row) {
+      reference_.avoid_ties(&inputs[size_t(row) * shape_.input_width()], lane.position_of(row));
+    }
+    return inputs;
+  }
+
+  void add_plain(Batch& batch, int slot, int position, int rows, std::span<const int32_t> pages) {
+    const Lane lane{.slot = slot, .position = position, .rows = rows, .pages = pages};
+    if (rows > 0) batch.add(lane, inputs_for(lane));
+  }
+
+  void fill(const Batch& batch) {
+    drafting_.store(batch);
+    store_committed(batch);
+  }
+
+  void store_committed(const Batch& batch) {
+    decoding_.store(batch);
+    for (const Lane& lane : batch.step.lanes) {
+      for (int row = 0; row < lane.rows; ++row) {
+        reference_.store(input(batch.inputs, lane.first_row + row).data(), lane.position + row,
+                         lane.pages);
+      }
     }
   }
 
@@ -174,22 +217,22 @@ class Rounds {
     return inputs.subspan(row * shape_.input_width(), shape_.input_width());
   }
 
-  void add_reply(Step& step, int slot, Drafts drafts) {
+  void add_reply(Batch& batch, int slot, Drafts drafts) {
     Sequence& sequence = sequences_[slot];
     const int wanted = drafts == Drafts::kNone ? 1 : 1 + static_cast<int>(random_() % 20);
-    const int rows = std::min({wanted, kMaxTreeRows, capacity_.context - sequence.position,
-                               capacity_.rows - step.rows()});
+    const int rows = std::min({wanted, kMaxTreeRows, capacity_.context - sequence.position});
     if (rows == 0) return;
-    // The page that waits for the accepted drafts gets another number.
-    int32_t& page =
-        sequence.moved_pages[std::max((sequence.position - 1) / kPageTokens, sequence.first_own)];
-    drafting_.move_page(page, free_page_);
-    std::swap(page, free_page_);
+    if (random_() % 4 == 0) {
+      // The page that waits for the accepted drafts gets another number.
+      int32_t& page =
+          sequence.moved_pages[std::max((sequence.position - 1) / kPageTokens, sequence.first_own)];
+      drafting_.move_page(page, free_page_);
+      std::swap(page, free_page_);
+    }
 
     Lane lane{
         .slot = slot,
         .position = sequence.position,
-        .first_row = step.rows(),
         .rows = rows,
         .pages =
             std::span(sequence.moved_pages).first(divide_up(sequence.position + rows, kPageTokens)),
@@ -199,44 +242,69 @@ class Rounds {
     for (int row = 2; drafts == Drafts::kTrees && row < rows; ++row) {
       lane.tree.set_parent(row, row - 1 - static_cast<int>(random_() % std::min(row, reach)));
     }
-    step.lanes.push_back(lane);
-    step.tokens.resize(step.rows() + rows);
+    batch.add(lane, inputs_for(lane));
   }
 
-  // Depth first, so that the positions before a row's hold its ancestors.
-  void expect_decoded(const Lane& lane, int row, std::span<const float> inputs,
+  // Each step decodes one more row of every reply.
+  void expect_decoded(std::span<const Lane> replies, std::span<const float> inputs,
                       std::span<const float> outputs) {
-    const std::vector<int32_t>& pages = sequences_[lane.slot].pages;
-    const int position = lane.position_of(row);
-    const auto own = input(inputs, lane.first_row + row);
     const size_t width = shape_.output_width();
-    const auto got = outputs.subspan((lane.first_row + row) * width, width);
-    const auto where = ::testing::Message()
-                       << "slot " << lane.slot << " at " << lane.position << ", row " << row
-                       << " of " << lane.rows << ", path " << lane.tree.path(row) << ", trunk "
-                       << lane.tree.trunk(lane.rows) << ", accepted before " << lane.accepted;
-    EXPECT_TRUE(same_bits(got, decoding_.run(plain_step(position, 1, pages), own))) << where;
-    reference_.store(own.data(), position, pages);
-    if (row == lane.rows - 1) {
-      const std::vector<double> expected = reference_.attend(own.data(), position, pages);
-      EXPECT_LT(relative_error(got, expected),
-                kAttentionTolerance + operand_allowance(decoding_.out(), expected))
-          << where;
+    std::vector<std::vector<double>> expected;
+    std::vector<double> errors;
+    for (int turn = 0; turn < kMaxTreeRows; ++turn) {
+      Batch batch;
+      std::vector<std::pair<const Lane*, int>> rows;
+      for (const Lane& lane : replies) {
+        if (turn >= lane.rows) continue;
+        const int row = depth_first(lane)[turn];
+        rows.emplace_back(&lane, row);
+        batch.add({.slot = lane.slot,
+                   .position = lane.position_of(row),
+                   .rows = 1,
+                   .pages = sequences_[lane.slot].pages,
+                   .replying = true},
+                  input(inputs, lane.first_row + row));
+      }
+      if (rows.empty()) break;
+      const std::vector<float> decoded = decoding_.run(batch);
+      for (size_t i = 0; const auto& [lane, row] : rows) {
+        const Lane& single = batch.step.lanes[i];
+        const float* own = input(batch.inputs, i).data();
+        const auto got = outputs.subspan((lane->first_row + row) * width, width);
+        EXPECT_TRUE(same_bits(got, std::span(decoded).subspan(i++ * width, width)))
+            << "slot " << lane->slot << " at " << lane->position << ", row " << row << " of "
+            << lane->rows << ", path " << lane->tree.path(row) << ", trunk "
+            << lane->tree.trunk(lane->rows) << ", accepted before " << lane->accepted;
+        reference_.store(own, single.position, single.pages);
+        if (row == lane->rows - 1) {
+          expected.push_back(reference_.attend(own, single.position, single.pages));
+          errors.push_back(relative_error(got, expected.back()));
+        }
+      }
     }
-    for (int child = row + 1; child < lane.rows; ++child) {
-      if (lane.tree.parent(child) == row) expect_decoded(lane, child, inputs, outputs);
+    for (size_t i = 0; const double allowance : operand_allowances(decoding_.out(), expected)) {
+      EXPECT_LT(errors[i++], kAttentionTolerance + allowance);
     }
   }
 
-  void accept(const Lane& lane, std::span<const float> inputs) {
-    Sequence& sequence = sequences_[lane.slot];
-    sequence.accepted = lane.tree.path(static_cast<int>(random_() % lane.rows));
-    off_trunk_commits_ += leaves_trunk(sequence.accepted) ? 1 : 0;
-    for (RowSet rows = sequence.accepted | 1; rows != 0; rows &= rows - 1) {
-      const auto own = input(inputs, lane.first_row + std::countr_zero(rows));
-      decoding_.store(plain_step(sequence.position, 1, sequence.pages), own);
-      reference_.store(own.data(), sequence.position++, sequence.pages);
+  void accept(std::span<const Lane> replies, std::span<const float> inputs) {
+    Batch batch;
+    for (const Lane& lane : replies) {
+      Sequence& sequence = sequences_[lane.slot];
+      sequence.accepted = lane.tree.path(static_cast<int>(random_() % lane.rows));
+      off_trunk_commits_ += leaves_trunk(sequence.accepted) ? 1 : 0;
+      std::vector<float> path;
+      for (RowSet rows = sequence.accepted | 1; rows != 0; rows &= rows - 1) {
+        const auto own = input(inputs, lane.first_row + std::countr_zero(rows));
+        path.insert(path.end(), own.begin(), own.end());
+      }
+      const int rows = 1 + std::popcount(sequence.accepted);
+      batch.add(
+          {.slot = lane.slot, .position = lane.position, .rows = rows, .pages = sequence.pages},
+          path);
+      sequence.position += rows;
     }
+    store_committed(batch);
   }
 
   Random random_{11};
@@ -269,7 +337,7 @@ class AttentionDraftsTest : public DeviceTest {
 
 TEST_P(AttentionDraftsTest, EqualDecodingTheirPaths) {
   for_each_spec(
-      {{12, 2, 256, true}, {9, 3, 64}, {2, 2, 128}, {8, 1, 128, true}, {7, 1, 64}, {2, 1, 96}},
+      {{12, 2, 256, true}, {7, 1, 64}, {2, 2, 128}, {8, 1, 128, true}, {29, 1, 64}, {2, 1, 96}},
       [&](const AttentionSpec& spec) { expect_rounds(spec, {0, 28, 55, 62, 127}, 4096, 70); });
 }
 

@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <optional>
 
 #include "ops/attention.h"
+#include "ops/rotated_keys.h"
 #include "support/values.h"
 
 namespace lockstep::testing {
@@ -31,19 +33,62 @@ inline AttentionSpec attention_spec(const AttentionShape& shape) {
   return spec;
 }
 
-// Runs `body` for each shape in each format.
+// Runs `body` for each shape in each format that can hold it.
 template <class Body>
 void for_each_spec(std::initializer_list<AttentionShape> shapes, const Body& body) {
   for (AttentionShape shape : shapes) {
-    for (const KvFormat format : {KvFormat::kF16, KvFormat::kQ8}) {
+    for (const auto& [format, name] :
+         {std::pair{KvFormat::kF16, " f16"}, {KvFormat::kQ8, " q8"}, {KvFormat::kK3V8, " k3v8"}}) {
+      if (format == KvFormat::kK3V8 && shape.head_size != rotated_keys::kSize) continue;
       shape.format = format;
       SCOPED_TRACE(::testing::Message()
                    << shape.query_heads << "/" << shape.kv_heads << " x " << shape.head_size
-                   << (shape.gated ? " gated" : "") << (format == KvFormat::kQ8 ? " q8" : " f16"));
+                   << (shape.gated ? " gated" : "") << name);
       body(attention_spec(shape));
     }
   }
 }
+
+// A key of K3V8 in FP64, after its rotation.
+class RotatedKeyReference {
+ public:
+  explicit RotatedKeyReference(std::vector<double> key)
+      : unit_(std::move(key)), length_(length_of(unit_)) {
+    for (double& value : unit_) value = length_ > 1e-10 ? value / length_ : 0;
+  }
+
+  // FP32's errors are some thirty times smaller than this margin.
+  bool near_a_tie() const {
+    return length_ > 1e-10 && std::ranges::any_of(unit_, [](double value) {
+             return rank_of(std::abs(value) - 5e-7) != rank_of(std::abs(value) + 5e-7);
+           });
+  }
+
+  void decode(float* stored) const {
+    std::vector<double> levels = unit_;
+    for (double& value : levels) {
+      value = (value > 0 ? 1 : -1) * kMagnitudes[std::max(rank_of(std::abs(value)), 0)];
+    }
+    const double gamma = std::min(length_ / length_of(levels), 480000.0);
+    for (const double level : levels) *stored++ = static_cast<float>(gamma * level);
+  }
+
+ private:
+  static constexpr double kThresholds[] = {0, 0.030827, 0.064903, 0.109068};
+  static constexpr double kMagnitudes[] = {0.015176, 0.046469, 0.083320, 0.134860};
+
+  static int rank_of(double magnitude) {
+    int rank = -1;
+    for (const double threshold : kThresholds) rank += magnitude > threshold ? 1 : 0;
+    return rank;
+  }
+  static double length_of(const std::vector<double>& x) {
+    return std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0));
+  }
+
+  std::vector<double> unit_;
+  double length_;
+};
 
 // The header's definition in FP64.
 class AttentionReference {
@@ -54,26 +99,46 @@ class AttentionReference {
         keys_(size_t{kPageTokens} * pages * shape_.kv_heads * shape_.head_size),
         values_(keys_.size()) {}
 
+  // A 3-bit code that FP32 and FP64 decide differently would outweigh every other error. This
+  // changes a row's keys a little until they have none such; the op must get the changed row.
+  void avoid_ties(float* row, int position) const {
+    if (shape_.format != KvFormat::kK3V8) return;
+    for (int head = 0; head < shape_.kv_heads; ++head) {
+      float* key = row + shape_.query_heads * shape_.query_stride() + head * shape_.head_size;
+      for (int i = 0; i < shape_.head_size; ++i) {
+        if (!RotatedKeyReference(prepared(key, spec_.key_norm, position)).near_a_tie()) break;
+        key[i] *= 1.03125F;
+      }
+    }
+  }
+
   void store(const float* row, int position, std::span<const int32_t> pages) {
     const int size = shape_.head_size;
     for (int head = 0; head < shape_.kv_heads; ++head) {
       const float* key = row + shape_.query_heads * shape_.query_stride() + head * size;
       const float* value = key + shape_.kv_heads * size;
       const size_t at = offset(pages, position, head);
-      round_into(prepared(key, spec_.key_norm, position), &keys_[at]);
+      if (shape_.format == KvFormat::kK3V8) {
+        RotatedKeyReference(prepared(key, spec_.key_norm, position)).decode(&keys_[at]);
+      } else {
+        round_into(prepared(key, spec_.key_norm, position), &keys_[at]);
+      }
       round_into({value, value + size}, &values_[at]);
     }
   }
 
-  std::vector<double> attend(const float* row, int position, std::span<const int32_t> pages) const {
+  // Over the keys up to the row's own, or up to `last`.
+  std::vector<double> attend(const float* row, int position, std::span<const int32_t> pages,
+                             std::optional<int> last = {}) const {
+    const int keys = last.value_or(position) + 1;
     const int size = shape_.head_size;
     std::vector<double> out(shape_.output_width());
     for (int head = 0; head < shape_.query_heads; ++head) {
       const int kv_head = head / (shape_.query_heads / shape_.kv_heads);
       const float* given = row + head * shape_.query_stride();
       const std::vector<double> query = prepared(given, spec_.query_norm, position);
-      std::vector<double> weights(position + 1);
-      for (int s = 0; s <= position; ++s) {
+      std::vector<double> weights(keys);
+      for (int s = 0; s < keys; ++s) {
         const float* key = &keys_[offset(pages, s, kv_head)];
         weights[s] = std::inner_product(query.begin(), query.end(), key, 0.0) / std::sqrt(size);
       }
@@ -81,7 +146,7 @@ class AttentionReference {
       double sum = 0;
       for (double& weight : weights) sum += weight = std::exp(weight - top);
       double* result = &out[head * size];
-      for (int s = 0; s <= position; ++s) {
+      for (int s = 0; s < keys; ++s) {
         const float* value = &values_[offset(pages, s, kv_head)];
         const double probability = weights[s] / sum;
         for (int i = 0; i < size; ++i) result[i] += probability * value[i];
@@ -111,6 +176,8 @@ class AttentionReference {
       x[i] = first * std::cos(angle) - x[i + pairs] * std::sin(angle);
       x[i + pairs] = x[i + pairs] * std::cos(angle) + first * std::sin(angle);
     }
+    for (size_t i = 0; i < 2 * pairs; ++i) x[i] *= spec_.rotation_gain;
+    if (shape_.format == KvFormat::kK3V8) hadamard::rotate(std::span(x).first<hadamard::kSize>());
     return x;
   }
 
@@ -156,12 +223,25 @@ inline std::vector<float> attention_rows(Random& random, const AttentionShape& s
   return values;
 }
 
-// For what a back end's operands lose of a row, which is no fault of the attention.
+// For what a back end's operands lose of each row, which is no fault of the attention.
+inline std::vector<double> operand_allowances(Operand& operand,
+                                              std::span<const std::vector<double>> rows) {
+  std::vector<float> values;
+  for (const std::vector<double>& row : rows) values.insert(values.end(), row.begin(), row.end());
+  operand.write(values);
+  values = operand.read(static_cast<int>(rows.size()));
+  std::vector<double> allowances;
+  for (const std::vector<double>& row : rows) {
+    const double error =
+        relative_error(std::span(values).subspan(allowances.size() * row.size(), row.size()), row);
+    EXPECT_LT(error, 0.02);
+    allowances.push_back(1.25 * error);
+  }
+  return allowances;
+}
+
 inline double operand_allowance(Operand& operand, const std::vector<double>& row) {
-  operand.write(std::vector<float>(row.begin(), row.end()));
-  const double error = relative_error(operand.read(1), row);
-  EXPECT_LT(error, 0.02);
-  return 1.25 * error;
+  return operand_allowances(operand, {&row, 1})[0];
 }
 
 }  // namespace lockstep::testing

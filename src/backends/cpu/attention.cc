@@ -11,6 +11,7 @@ class HostAttention final : public HostOp<Attention>, public KvCache {
   HostAttention(Context& context, const AttentionSpec& spec)
       : HostOp(context),
         layer_{spec, map_zeros(context.capacity.pages * spec.shape.page_bytes()), nullptr} {
+    check_format(spec.shape);
     const size_t log_bytes = spec.shape.log_bytes(context.capacity.drafts);
     if (log_bytes > 0) layer_.logs = map_zeros(context.capacity.slots * log_bytes);
   }

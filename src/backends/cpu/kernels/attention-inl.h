@@ -18,11 +18,13 @@ namespace lockstep::cpu::HWY_NAMESPACE {
 class HeadTurner {
  public:
   HeadTurner(const AttentionSpec& spec, int position)
-      : size_(spec.shape.head_size), pairs_(static_cast<int>(spec.frequencies.size())) {
+      : size_(spec.shape.head_size),
+        pairs_(static_cast<int>(spec.frequencies.size())),
+        hadamard_(spec.shape.format == KvFormat::kK3V8) {
     for (int i = 0; i < pairs_; ++i) {
       const float angle = static_cast<float>(position) * spec.frequencies[i];
-      cosines_[i] = std::cos(angle);
-      sines_[i] = std::sin(angle);
+      cosines_[i] = std::cos(angle) * spec.rotation_gain;
+      sines_[i] = std::sin(angle) * spec.rotation_gain;
     }
   }
 
@@ -38,14 +40,22 @@ class HeadTurner {
       out[i] = a * cosines_[i] - b * sines_[i];
       out[i + pairs_] = b * cosines_[i] + a * sines_[i];
     }
+    if (hadamard_) hadamard::rotate(std::span<float, hadamard::kSize>(out, hadamard::kSize));
   }
 
  private:
   int size_;
   int pairs_;
+  bool hadamard_;
   float cosines_[kMaxHeadSize / 2];
   float sines_[kMaxHeadSize / 2];
 };
+
+template <class Function>
+Function for_format(const AttentionLayer& layer, Function f16, Function q8, Function k3v8) {
+  const KvFormat format = layer.spec.shape.format;
+  return format == KvFormat::kF16 ? f16 : format == KvFormat::kQ8 ? q8 : k3v8;
+}
 
 template <class Page>
 void lay_accepted(const AttentionLayer& layer, const Lane& lane) {
@@ -59,11 +69,8 @@ void lay_accepted(const AttentionLayer& layer, const Lane& lane) {
 }
 
 inline void cache_accepted(const AttentionLayer& layer, const Lane& lane) {
-  if (layer.spec.shape.format == KvFormat::kF16) {
-    lay_accepted<F16Page>(layer, lane);
-  } else {
-    lay_accepted<Q8Page>(layer, lane);
-  }
+  for_format(layer, lay_accepted<F16Page>, lay_accepted<Q8Page>, lay_accepted<K3V8Page>)(layer,
+                                                                                         lane);
 }
 
 // `row` counts in the lane.
@@ -88,7 +95,7 @@ inline void cache_row(const AttentionLayer& layer, const Lane& lane, int row, co
     turn(in.row(row) + head * shape.query_stride(), layer.spec.query_norm, query);
     scale(query, size, 1 / std::sqrt(static_cast<float>(size)));
   }
-  const auto put = shape.format == KvFormat::kF16 ? put_head<F16Page> : put_head<Q8Page>;
+  const auto put = for_format(layer, put_head<F16Page>, put_head<Q8Page>, put_head<K3V8Page>);
   const float* keys = in.row(row) + shape.query_heads * shape.query_stride();
   for (int head = 0; head < shape.kv_heads; ++head) {
     float key[kMaxHeadSize];
@@ -127,7 +134,7 @@ struct alignas(64) RunningQuery {
   float largest;
   int row;
   int head;
-  int position;
+  int position;  // of the last key that it meets, unless a window says otherwise
 };
 
 // Reads a page's first `tokens` keys. weigh(query) turns a query's scores into weights.
@@ -215,11 +222,12 @@ inline void attend(const AttentionLayer& layer, const QueryBlock& block, const H
                    HostOperand& out) {
   const AttentionShape& shape = layer.spec.shape;
   const int heads = shape.query_heads / shape.kv_heads;
+  const bool causal = shape.causal || block.lane->replying;
   RunningQuery storage[QueryBlock::kMaxCount];
   const std::span queries(storage, block.count);
   for (int index = block.first; RunningQuery & query : queries) {
     query.row = block.lane->first_row + index / heads;
-    query.position = block.lane->position_of(index / heads);
+    query.position = block.lane->position_of(causal ? index / heads : block.lane->rows - 1);
     query.head = block.kv_head * heads + index % heads;
     query.largest = -kInfinity;
     std::copy_n(out.floats().row(query.row) + query.head * shape.head_size, shape.head_size,
@@ -228,11 +236,9 @@ inline void attend(const AttentionLayer& layer, const QueryBlock& block, const H
     std::ranges::fill(query.totals, 0.0F);
     ++index;
   }
-  if (shape.format == KvFormat::kF16) {
-    read_pages<F16Page>(layer, block, queries);
-  } else {
-    read_pages<Q8Page>(layer, block, queries);
-  }
+  const auto read =
+      for_format(layer, read_pages<F16Page>, read_pages<Q8Page>, read_pages<K3V8Page>);
+  read(layer, block, queries);
   for (const RunningQuery& query : queries) finish_query(shape, query, in, out);
 }
 

@@ -10,6 +10,7 @@
 #include <algorithm>
 
 #include "backends/cpu/kernels/float_product-inl.h"
+#include "backends/cpu/kernels/rotated_keys-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
@@ -27,15 +28,6 @@ constexpr int value_place(int token, int dimension) {
   return (dimension / kStrip * kPageTokens + token) * kStrip + dimension % kStrip;
 }
 
-template <class Number>
-void copy_token(int size, const Number* from_keys, const Number* from_values, int from_token,
-                Number* keys, Number* values, int token) {
-  for (int i = 0; i < size; ++i) {
-    keys[key_place(size, token, i)] = from_keys[key_place(size, from_token, i)];
-    values[value_place(token, i)] = from_values[value_place(from_token, i)];
-  }
-}
-
 class F16Page {
  public:
   F16Page(std::byte* data, int size)
@@ -51,7 +43,10 @@ class F16Page {
   }
 
   void copy(int token, const F16Page& from, int from_token) const {
-    copy_token(size_, from.keys_, from.values_, from_token, keys_, values_, token);
+    for (int i = 0; i < size_; ++i) {
+      keys_[key_place(size_, token, i)] = from.keys_[key_place(size_, from_token, i)];
+      values_[value_place(token, i)] = from.values_[value_place(from_token, i)];
+    }
   }
 
   void add_scores(const FloatProduct& product, int first_token, int rows) const {
@@ -75,53 +70,46 @@ class F16Page {
   uint16_t* values_;
 };
 
-// The scales follow the codes: the keys' in the keys' order, with a group for a dimension, then the
-// values' as [group][token].
-class Q8Page {
+// A head's keys, or its values. The scales follow the codes: the keys' in the keys' order, with a
+// group for a dimension, and the values' as [group][token].
+template <bool kKeys>
+class Q8Plane {
  public:
-  Q8Page(std::byte* data, int size)
+  Q8Plane(std::byte* data, int size)
       : size_(size),
         groups_(size / kKvGroup),
-        keys_(reinterpret_cast<int8_t*>(data)),
-        values_(keys_ + kPageTokens * size),
-        key_scales_(reinterpret_cast<uint16_t*>(values_ + kPageTokens * size)),
-        value_scales_(key_scales_ + kPageTokens * groups_) {}
+        codes_(reinterpret_cast<int8_t*>(data)),
+        scales_(reinterpret_cast<uint16_t*>(codes_ + kPageTokens * size)) {}
 
-  void put(int token, const float* key, const float* value) const {
+  std::byte* end() const { return reinterpret_cast<std::byte*>(scales_ + kPageTokens * groups_); }
+
+  void put(int token, const float* head) const {
     for (int group = 0; group < groups_; ++group) {
       const int first = group * kKvGroup;
       int8_t codes[kKvGroup];
-      key_scales_[key_place(groups_, token, group)] = encode(key + first, codes);
-      for (int i = 0; i < kKvGroup; ++i) keys_[key_place(size_, token, first + i)] = codes[i];
-      value_scales_[group * kPageTokens + token] =
-          encode(value + first, values_ + value_place(token, first));
+      scale_at(token, group) = encode(head + first, codes);
+      for (int i = 0; i < kKvGroup; ++i) code_at(token, first + i) = codes[i];
     }
   }
 
-  void copy(int token, const Q8Page& from, int from_token) const {
-    copy_token(size_, from.keys_, from.values_, from_token, keys_, values_, token);
-    for (int group = 0; group < groups_; ++group) {
-      key_scales_[key_place(groups_, token, group)] =
-          from.key_scales_[key_place(groups_, from_token, group)];
-      value_scales_[group * kPageTokens + token] =
-          from.value_scales_[group * kPageTokens + from_token];
-    }
+  void copy(int token, const Q8Plane& from, int from_token) const {
+    for (int i = 0; i < size_; ++i) code_at(token, i) = from.code_at(from_token, i);
+    for (int i = 0; i < groups_; ++i) scale_at(token, i) = from.scale_at(from_token, i);
   }
 
-  void add_scores(const FloatProduct& product, int first_token, int rows) const {
+  // Over the strip that begins at token `first` of the keys, or at dimension `first` of the values.
+  void add(const FloatProduct& product, int first, int rows) const {
+    const int token = kKeys ? first : 0;
+    const int dimension = kKeys ? 0 : first;
+    const uint16_t* stored = &scale_at(token, dimension / kKvGroup);
     alignas(64) float scales[kMaxHeadSize];
-    widen(key_scales_ + key_place(groups_, first_token, 0), size_, scales);
-    add_product(product, Source<true>{keys_ + key_place(size_, first_token, 0), scales}, rows);
-  }
-
-  void add_values(const FloatProduct& product, int first_dimension, int rows) const {
-    alignas(64) float scales[kPageTokens];
-    widen(value_scales_ + first_dimension / kKvGroup * kPageTokens, kPageTokens, scales);
-    add_product(product, Source<false>{values_ + value_place(0, first_dimension), scales}, rows);
+    for (int i = 0; i < (kKeys ? size_ : kPageTokens); i += kLanes) {
+      store(load_f16(stored + i), scales + i);
+    }
+    add_product(product, Source{&code_at(token, dimension), scales}, rows);
   }
 
  private:
-  template <bool kKeys>
   struct Source {
     HWY_INLINE void prefetch(size_t k) const { prefetch_after<kStrip>(codes + k * kStrip); }
 
@@ -137,6 +125,13 @@ class Q8Page {
     const float* scales;
   };
 
+  int8_t& code_at(int token, int dimension) const {
+    return codes_[kKeys ? key_place(size_, token, dimension) : value_place(token, dimension)];
+  }
+  uint16_t& scale_at(int token, int group) const {
+    return scales_[kKeys ? key_place(groups_, token, group) : group * kPageTokens + token];
+  }
+
   // Returns the scale.
   static uint16_t encode(const float* group, int8_t* codes) {
     const uint16_t bits = float_to_f16(std::min(largest_magnitude(group) / 127, kLargestF16));
@@ -148,17 +143,42 @@ class Q8Page {
     return bits;
   }
 
-  static void widen(const uint16_t* scales, int count, float* out) {
-    for (int i = 0; i < count; i += kLanes) store(load_f16(scales + i), out + i);
-  }
-
   int size_;
   int groups_;
-  int8_t* keys_;
-  int8_t* values_;
-  uint16_t* key_scales_;
-  uint16_t* value_scales_;
+  int8_t* codes_;
+  uint16_t* scales_;
 };
+
+template <class Keys>
+class PageWithQ8Values {
+ public:
+  PageWithQ8Values(std::byte* data, int size) : keys_(data, size), values_(keys_.end(), size) {}
+
+  void put(int token, const float* key, const float* value) const {
+    keys_.put(token, key);
+    values_.put(token, value);
+  }
+
+  void copy(int token, const PageWithQ8Values& from, int from_token) const {
+    keys_.copy(token, from.keys_, from_token);
+    values_.copy(token, from.values_, from_token);
+  }
+
+  void add_scores(const FloatProduct& product, int first_token, int rows) const {
+    keys_.add(product, first_token, rows);
+  }
+
+  void add_values(const FloatProduct& product, int first_dimension, int rows) const {
+    values_.add(product, first_dimension, rows);
+  }
+
+ private:
+  Keys keys_;
+  Q8Plane<false> values_;
+};
+
+using Q8Page = PageWithQ8Values<Q8Plane<true>>;
+using K3V8Page = PageWithQ8Values<RotatedKeys>;
 
 inline std::span<std::byte> head_of_page(const AttentionShape& shape, std::byte* pages, int page,
                                          int kv_head) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backends/cuda/attention/page.cuh"
+#include "backends/cuda/hadamard.cuh"
 
 namespace lockstep::cuda::attention {
 
@@ -41,14 +42,13 @@ class HeadTransformer {
     float squares = 0;
 #pragma unroll
     for (const float value : input.own) squares = __fmaf_rn(value, value, squares);
-#pragma unroll
-    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-      squares += __shfl_xor_sync(kWholeWarp, squares, distance);
-    }
-    const float factor = transform_.norm_factor(squares, kGroups * kKvGroup);
+    const float factor = transform_.norm_factor(sum_in_warp(squares), kGroups * kKvGroup);
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) {
       head[i] = transformed(input.own[i], input.partners[i], weights_[i], factor);
+    }
+    if constexpr (kGroups * kKvGroup == hadamard::kSize) {
+      if (transform_.hadamard) rotate_in_warp(head);
     }
   }
 
@@ -70,6 +70,13 @@ __device__ void store_query(const HeadTransformer<kGroups>& transformer,
   for (int i = 0; i < kGroups; ++i) query[transformer.index(i)] = clamped_half(head[i] * scale);
 }
 
+// The same transform, but the compiler knows whether it ends in the Hadamard transform.
+template <class Page>
+__device__ Transform for_page(Transform transform) {
+  transform.hadamard = Page::kRotated;
+  return transform;
+}
+
 // Puts a row's key or value for one KV head into a page.
 template <class Page>
 class CacheWriter {
@@ -78,7 +85,7 @@ class CacheWriter {
 
   __device__ CacheWriter(const LayerView& layer, int row, int position, const Place& place,
                          int kv_head, bool values)
-      : transformer_(values ? Transform{} : layer.key_transform, position),
+      : transformer_(values ? Transform{} : for_page<Page>(layer.key_transform), position),
         source_(values ? layer.value(row, kv_head) : layer.key(row, kv_head)),
         place_(place),
         values_(values) {}

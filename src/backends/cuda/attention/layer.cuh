@@ -22,6 +22,8 @@ struct Transform {
   float epsilon = 0;
   const float* frequencies = nullptr;
   int pairs = 0;
+  float rotation_gain = 1;
+  bool hadamard = false;  // then follows, for rotated keys
 
   __device__ bool turns(int index) const { return index < 2 * pairs; }
   __device__ int partner(int index) const { return index < pairs ? index + pairs : index - pairs; }
@@ -44,7 +46,8 @@ struct Transform {
     const double turns = __dmul_rn(angle, std::numbers::inv_pi / 2);
     float sine, cosine;
     sincospif(2 * float(__dsub_rn(turns, rint(turns))), &sine, &cosine);
-    return {constants.gain * cosine, constants.partner_gain * (index < pairs ? -sine : sine)};
+    return {constants.gain * rotation_gain * cosine,
+            constants.partner_gain * rotation_gain * (index < pairs ? -sine : sine)};
   }
 
   __device__ float norm_factor(float squares, int size) const {
@@ -82,6 +85,15 @@ __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x));
 constexpr RowSet off_trunk(RowSet path) { return (path + 2) & path; }
 
 __device__ inline int depth_on(RowSet path, int row) { return __popc(path << (31 - row)); }
+
+// The last position whose key a row of the step meets.
+__device__ inline int horizon(const DeviceStep& step, int row, bool causal) {
+  if (!causal) {
+    const DeviceLane& lane = step.lanes[step.rows[row].lane];
+    if (!lane.replying) return lane.position + lane.rows - 1;
+  }
+  return step.rows[row].position;
+}
 
 // A token of one KV head's share of a page.
 struct Place {
@@ -149,11 +161,14 @@ class Layer : public Attention, public KvCache {
       : shape_(spec.shape),
         query_epsilon_(spec.query_norm.epsilon),
         key_epsilon_(spec.key_norm.epsilon),
+        rotation_gain_(spec.rotation_gain),
         query_gain_(spec.query_norm.gain),
         key_gain_(spec.key_norm.gain),
         frequencies_(spec.frequencies),
         cache_(shape_.page_bytes() * capacity.pages),
-        logs_(shape_.log_bytes(capacity.drafts) * capacity.slots) {}
+        logs_(shape_.log_bytes(capacity.drafts) * capacity.slots) {
+    check_format(shape_);
+  }
 
   void save_page(int32_t page, std::span<std::byte> to) const final {
     cuda::copy(to.data(), start_of(page), to.size());
@@ -164,14 +179,16 @@ class Layer : public Attention, public KvCache {
 
   LayerView layer_view(const Context& context, const Rows& in) const {
     const int pairs = int(frequencies_.size());
-    return {shape_,
-            {query_gain_.data(), query_epsilon_, frequencies_.data(), pairs},
-            {key_gain_.data(), key_epsilon_, frequencies_.data(), pairs},
-            context.step(),
-            cuda::view(in),
-            cache_.data(),
-            logs_.data(),
-            int(shape_.page_bytes() / shape_.kv_heads)};
+    const bool hadamard = shape_.format == KvFormat::kK3V8;
+    return {
+        shape_,
+        {query_gain_.data(), query_epsilon_, frequencies_.data(), pairs, rotation_gain_, hadamard},
+        {key_gain_.data(), key_epsilon_, frequencies_.data(), pairs, rotation_gain_, hadamard},
+        context.step(),
+        cuda::view(in),
+        cache_.data(),
+        logs_.data(),
+        int(shape_.page_bytes() / shape_.kv_heads)};
   }
 
  private:
@@ -180,6 +197,7 @@ class Layer : public Attention, public KvCache {
   AttentionShape shape_;
   float query_epsilon_;
   float key_epsilon_;
+  float rotation_gain_;
   DeviceArray<float> query_gain_;
   DeviceArray<float> key_gain_;
   DeviceArray<float> frequencies_;

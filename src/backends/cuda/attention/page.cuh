@@ -1,9 +1,7 @@
 // A KV head's share of a page on the split route, laid out so that 16-byte loads are MMA operands.
 //
-// It holds the keys' strips and the values' strips and, in Q8, then the scales of each. A strip is
-// 16 x 32 numbers: the A operands of two m16n8k16 steps. Lane 4g + t has columns 8t to 8t + 7 of
-// rows g and g + 8, the first four for the first step. The matching B operands are therefore eight
-// consecutive halves.
+// It holds the keys' strips and the values' strips and, in Q8, then the scales of each. In K3V8 the
+// keys and their scales are those of rotated_keys.cuh, and come first.
 //
 //            strips                         a row is                   a column is
 //   keys     [token / 16][index / 32]       token % 16                 index % 32
@@ -12,100 +10,28 @@
 // Each of four warps reads a quarter of the strips: 16 of the keys, and a quarter of each value.
 #pragma once
 
-#include "backends/cuda/attention/layer.cuh"
-#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/attention/rotated_keys.cuh"
+#include "backends/cuda/attention/strip.cuh"
 
 namespace lockstep::cuda::attention {
 
-inline constexpr int kWarps = 4;
-
-__device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
-__device__ inline int warp_index() { return threadIdx.x / kWarpSize; }
-
-// A word of `Number`s holds those from index `first` on. Sets the one at `index`, if it is there.
-template <class Number>
-__device__ void insert(uint32_t& word, int first, int index, Number number) {
-  constexpr unsigned kCount = sizeof(word) / sizeof(Number);
-  constexpr uint32_t kOnes = Number(~0U);
-  const uint32_t mask =
-      unsigned(index - first) < kCount ? kOnes << (index % kCount * sizeof(Number) * 8) : 0;
-  word = (word & ~mask) | (number * (~0U / kOnes) & mask);
-}
-
-template <KvFormat kFormat>
-struct Strip;
-
-template <>
-struct Strip<KvFormat::kF16> {
-  static constexpr int kBytes = 1024;
-
-  using Number = uint16_t;
-
-  uint4 steps[2];
-
-  static constexpr int offset(int row, int column) {
-    const int lane = row % 8 * 4 + column / 8;
-    const int place = column % 4 / 2 * 4 + row / 8 * 2 + column % 2;
-    return ((column % 8 / 4 * kWarpSize + lane) * 8 + place) * 2;
-  }
-  __device__ static Number encode(float value, half) {
-    return __half_as_ushort(clamped_half(value));
-  }
-  // Of this lane's row g + 8 x `lower`, the word that begins at `column`, of its own eight.
-  __device__ uint32_t& word(bool lower, int column) {
-    uint4& step = steps[column / 4];
-    return column % 4 == 0 ? (lower ? step.y : step.x) : (lower ? step.w : step.z);
-  }
-  __device__ void load(const std::byte* strip) {
-    steps[0] = reinterpret_cast<const uint4*>(strip)[lane_index()];
-    steps[1] = reinterpret_cast<const uint4*>(strip)[kWarpSize + lane_index()];
-  }
-  __device__ uint4 operand(int step) const { return steps[step]; }
-};
-
-// Codes are stored plus 128. As the low byte of the half 1024, that makes 1152 plus the code.
-template <>
-struct Strip<KvFormat::kQ8> {
-  static constexpr int kBytes = 512;
-
-  using Number = uint8_t;
-
-  uint4 codes;
-
-  static constexpr int offset(int row, int column) {
-    return (row % 8 * 4 + column / 8) * 16 + row / 8 * 8 + column % 8;
-  }
-  __device__ static Number encode(float value, half scale) { return q8_code(value, scale) + 128; }
-  __device__ uint32_t& word(bool lower, int column) {
-    return column == 0 ? (lower ? codes.z : codes.x) : (lower ? codes.w : codes.y);
-  }
-  __device__ void load(const std::byte* strip) {
-    codes = reinterpret_cast<const uint4*>(strip)[lane_index()];
-  }
-  __device__ uint4 operand(int step) const {
-    const uint32_t upper = step == 0 ? codes.x : codes.y;
-    const uint32_t lower = step == 0 ? codes.z : codes.w;
-    return {widen(upper, 0x4140), widen(lower, 0x4140), widen(upper, 0x4342), widen(lower, 0x4342)};
-  }
-
- private:
-  __device__ static uint32_t widen(uint32_t word, uint32_t selector) {
-    return as_bits(__hsub2(as_half2(permute(word, 0x64, selector)), as_half2(0x64806480)));
-  }
-};
-
 template <int kHeadSize, KvFormat kFormat>
 struct Page {
-  using Strip = attention::Strip<kFormat>;
+  static constexpr bool kRotated = kFormat == KvFormat::kK3V8;
+  static constexpr bool kQ8 = kFormat != KvFormat::kF16;  // the values, and keys unless rotated
+
+  using Strip = attention::Strip<kQ8 ? KvFormat::kQ8 : KvFormat::kF16>;
   using Number = typename Strip::Number;
 
   static constexpr int kWordNumbers = sizeof(uint32_t) / sizeof(Number);
   static constexpr int kSize = kHeadSize;
-  static constexpr bool kQ8 = kFormat == KvFormat::kQ8;
   static constexpr int kGroups = kSize / kKvGroup;  // also the strips of a warp, of either kind
-  static constexpr int kValues = kWarps * kGroups * Strip::kBytes;
-  static constexpr int kKeyScales = 2 * kValues;  // [token / 16][token % 8][group][token / 8 % 2]
-  static constexpr int kValueScales = kKeyScales + kGroups * kPageTokens * 2;  // [group][token]
+  static constexpr int kStripsBytes = kWarps * kGroups * Strip::kBytes;
+  static constexpr int kValues = kRotated ? RotatedKeys::kBytes : kStripsBytes;
+  // [token / 16][token % 8][group][token / 8 % 2]
+  static constexpr int kKeyScales = kValues + kStripsBytes;
+  // [group][token]
+  static constexpr int kValueScales = kKeyScales + (kRotated ? 0 : kGroups * kPageTokens * 2);
 
   __device__ static uint16_t& scale(const Place& place, bool values, int group) {
     const unsigned token = place.token;
@@ -120,14 +46,17 @@ struct Page {
     const unsigned token = place.token;
     const int row = values ? index % 16 / 2 + index % 2 * 8 : token % 16;
     const int column = values ? token % 32 : index;
-    const int strip = values ? kWarps * kGroups + group * 4 + index / 16 * 2 + token / 32
-                             : token / 16 * kGroups + group;
-    return *reinterpret_cast<Number*>(place.page + strip * Strip::kBytes +
+    const int strip =
+        values ? group * 4 + index / 16 * 2 + token / 32 : token / 16 * kGroups + group;
+    return *reinterpret_cast<Number*>(place.page + (values ? kValues : 0) + strip * Strip::kBytes +
                                       Strip::offset(row, column));
   }
 
   // A warp stores a head. Lane l has value l of each group, and stores the scale of group l.
   __device__ static void store(const Place& place, bool values, const float (&head)[kGroups]) {
+    if constexpr (kRotated) {
+      if (!values) return RotatedKeys::store(place, head);
+    }
     const int lane = lane_index();
     half scales[kGroups] = {};
     if constexpr (kQ8) {
@@ -147,6 +76,7 @@ struct Page {
 
   // A warp copies a head. Each thread reads just what it would write in store().
   __device__ static void copy(const Place& from, const Place& to, bool values) {
+    if (kRotated && !values) return RotatedKeys::copy(from, to);
     const int lane = lane_index();
     const bool has_scale = kQ8 && lane < kGroups;
     const uint16_t own = has_scale ? scale(from, values, lane) : 0;
@@ -170,9 +100,12 @@ struct Page {
   }
 };
 
+using RotatedPage = Page<rotated_keys::kSize, KvFormat::kK3V8>;
+
 // Calls `visit` with the Page of a shape that the split route admits.
 template <class Visit>
 auto visit_page(const AttentionShape& shape, const Visit& visit) {
+  if (shape.format == KvFormat::kK3V8) return visit(RotatedPage{});
   const auto of_size = [&]<int kSize>() {
     return shape.format == KvFormat::kQ8 ? visit(Page<kSize, KvFormat::kQ8>{})
                                          : visit(Page<kSize, KvFormat::kF16>{});
@@ -228,6 +161,9 @@ struct Keys {
     return {1, 1};
   }
 };
+
+template <>
+struct Keys<RotatedPage> : RotatedKeys {};
 
 // A warp's quarter of each value of a page, in bands of 16 indices. A run is 32 tokens.
 template <class Page>
@@ -324,16 +260,6 @@ struct Values {
     return weights;
   }
 };
-
-// sums += strip x columns, where lane 4g + t brings rows 8t to 8t + 7 of column g. It holds the
-// sums of rows g (the first two) and g + 8, in columns 2t and 2t + 1.
-template <class Strip>
-__device__ void multiply(float (&sums)[4], const Strip& strip, uint4 columns) {
-  const uint4 first = strip.operand(0);
-  const uint4 second = strip.operand(1);
-  warp_mma(sums, {first.x, first.y, first.z, first.w}, columns.x, columns.y);
-  warp_mma(sums, {second.x, second.y, second.z, second.w}, columns.z, columns.w);
-}
 
 // Starts bringing a page into L2. One warp calls it.
 __device__ inline void prefetch_page(const std::byte* page, int bytes) {

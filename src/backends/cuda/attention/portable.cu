@@ -2,6 +2,7 @@
 #include "backends/cuda/attention/attention.h"
 #include "backends/cuda/attention/layer.cuh"
 #include "backends/cuda/overlap.cuh"
+#include "ops/rotated_keys.h"
 
 namespace lockstep::cuda {
 namespace attention {
@@ -12,20 +13,24 @@ constexpr int kThreads = kMaxHeadSize;
 
 // The keys or the values of one KV head in one page: the numbers or codes, then the scales.
 // Keys lie token by token within an index and values the other way, as neighbouring threads read.
+// Rotated keys have a word for each bit of a group's codes, and then the gammas.
 class Plane {
  public:
   __device__ Plane(const LayerView& layer, const Place& place, bool values)
-      : data_(place.page + (values ? layer.head_bytes / 2 : 0)),
+      : data_(place.page + (values ? key_bytes(layer) : 0)),
         token_(place.token),
         size_(layer.shape.head_size),
         values_(values),
-        q8_(layer.shape.format == KvFormat::kQ8) {}
+        rotated_(layer.shape.format == KvFormat::kK3V8 && !values),
+        q8_(layer.shape.format != KvFormat::kF16) {}
 
   __device__ float read(int index) const {
+    if (rotated_) return gamma() * rotated_keys::level(rotated_code(index));
     return q8_ ? code(index) * __half2float(scale(index)) : __half2float(number(index));
   }
 
   __device__ void write(const float* head, int index) const {
+    if (rotated_) return write_rotated(head, index);
     if (!q8_) {
       number(index) = clamped_half(head[index]);
       return;
@@ -38,6 +43,11 @@ class Plane {
   }
 
   __device__ void copy(const Plane& from, int index) const {
+    if (rotated_) {
+      if (index < kWords) word(index) = from.word(index);
+      if (index == kWords) gamma() = from.gamma();
+      return;
+    }
     if (!q8_) {
       number(index) = from.number(index);
       return;
@@ -47,6 +57,48 @@ class Plane {
   }
 
  private:
+  static constexpr int kCodeBits = rotated_keys::kCodeBits;
+  static constexpr int kWords = rotated_keys::kCodeBytes / sizeof(uint32_t);
+
+  __device__ static int key_bytes(const LayerView& layer) {
+    return layer.shape.format == KvFormat::kK3V8 ? kPageTokens * kRotatedKeyBytes
+                                                 : layer.head_bytes / 2;
+  }
+
+  __device__ int rotated_code(int index) const {
+    int code = 0;
+    for (int bit = 0; bit < kCodeBits; ++bit) {
+      code |= (word(index / kKvGroup * kCodeBits + bit) >> index % kKvGroup & 1) << bit;
+    }
+    return code;
+  }
+
+  __device__ void write_rotated(const float* head, int index) const {
+    if (index > kWords) return;
+    float squares = 0;
+    for (int i = 0; i < size_; ++i) squares += head[i] * head[i];
+    const float length = sqrtf(squares);
+    if (index < kWords) {
+      uint32_t bits = 0;
+      for (int i = 0; i < kKvGroup; ++i) {
+        const uint32_t code = rotated_keys::code_of(head[index / kCodeBits * kKvGroup + i], length);
+        bits |= (code >> index % kCodeBits & 1) << i;
+      }
+      word(index) = bits;
+      return;
+    }
+    float level_squares = 0;
+    for (int i = 0; i < size_; ++i) {
+      const float level = rotated_keys::level(rotated_keys::code_of(head[i], length));
+      level_squares += level * level;
+    }
+    gamma() = rotated_keys::gamma_of(length, sqrtf(level_squares));
+  }
+
+  __device__ uint32_t& word(int index) const {
+    return reinterpret_cast<uint32_t*>(data_)[place(index)];
+  }
+  __device__ float& gamma() const { return reinterpret_cast<float*>(data_)[place(kWords)]; }
   __device__ int place(int index) const {
     return values_ ? token_ * size_ + index : index * kPageTokens + token_;
   }
@@ -63,8 +115,24 @@ class Plane {
   int token_;
   int size_;
   bool values_;
+  bool rotated_;
   bool q8_;
 };
+
+// The whole block calls this, with a thread for each value.
+__device__ void rotate_in_block(float* head) {
+  constexpr hadamard::Signs kInput = hadamard::kInputSigns;
+  constexpr hadamard::Signs kOutput = hadamard::kOutputSigns;
+  const int index = threadIdx.x;
+  float own = head[index] * kInput[index];
+  for (int distance = 1; distance < hadamard::kSize; distance *= 2) {
+    head[index] = own;
+    __syncthreads();
+    own = head[index ^ distance] + ((index & distance) == 0 ? own : -own);
+    __syncthreads();
+  }
+  head[index] = own * kOutput[index] * hadamard::kFactor;
+}
 
 // The whole block calls this. It leaves the transformed head in shared memory.
 __device__ void prepare_head(const Transform& transform, const float* x, int size, int position,
@@ -77,6 +145,7 @@ __device__ void prepare_head(const Transform& transform, const float* x, int siz
     const float2 weights = transform.weights(index, transform.constants(index), position);
     head[index] = transformed(x[index], partner, weights, transform.norm_factor(squares, size));
   }
+  if (transform.hadamard) rotate_in_block(head);
   __syncthreads();
 }
 
@@ -135,8 +204,9 @@ __global__ void __launch_bounds__(kThreads) attend_portably(LayerView layer, Ope
   float top = -INFINITY;
   float total = 0;
   float sum = 0;
-  for (int first = 0; first <= row.position; first += kThreads) {
-    const int count = min(kThreads, row.position + 1 - first);
+  const int keys = horizon(layer.step, index, layer.shape.causal) + 1;
+  for (int first = 0; first < keys; first += kThreads) {
+    const int count = min(kThreads, keys - first);
     if (thread < count) {
       const Plane key = plane(first + thread, false);
       float dot = 0;

@@ -8,6 +8,7 @@
 // without that, so one block folds them as it goes (work.cuh). The bits are the same.
 #include <algorithm>
 #include <map>
+#include <stdexcept>
 
 #include "backends/cuda/attention/attention.h"
 #include "backends/cuda/attention/walker.cuh"
@@ -28,7 +29,7 @@ constexpr size_t slot_bytes(int heads, int head_size) {
 static_assert(kMostWalkers * kSlotsPerSpare * slot_bytes(kTileColumns, kMaxHeadSize) <=
               kSplitScratchBytes);
 
-// Blocks: rows, KV heads. Warps: the key, the value, then any queries.
+// Blocks: rows, KV heads. Warps: the key, the value, then any for the queries.
 template <class Page, bool kBranches>
 __global__ void __launch_bounds__((2 + kPanelColumns) * kWarpSize, 3)
     prepare_rows(LayerView layer, half* queries) {
@@ -40,11 +41,17 @@ __global__ void __launch_bounds__((2 + kPanelColumns) * kWarpSize, 3)
   const DeviceRow row = layer.step.rows[index];
   if (warp_index() >= 2) {
     const int heads = layer.shape.query_heads;
-    const int head = kv_head * (heads / layer.shape.kv_heads) + warp_index() - 2;
-    const HeadTransformer<Page::kGroups> transformer(layer.query_transform, row.position);
+    const int group = heads / layer.shape.kv_heads;
+    const HeadTransformer<Page::kGroups> transformer(for_page<Page>(layer.query_transform),
+                                                     row.position);
     await_previous_kernel();
-    return store_query(transformer, transformer.load(layer.query(index, head)),
-                       queries + (size_t(index) * heads + head) * Page::kSize);
+#pragma unroll 1
+    for (int member = warp_index() - 2; member < group; member += kPanelColumns) {
+      const int head = kv_head * group + member;
+      store_query(transformer, transformer.load(layer.query(index, head)),
+                  queries + (size_t(index) * heads + head) * Page::kSize);
+    }
+    return;
   }
   const bool values = warp_index() == 1;
   const DeviceLane lane = layer.step.lanes[row.lane];
@@ -60,19 +67,21 @@ __global__ void __launch_bounds__((2 + kPanelColumns) * kWarpSize, 3)
 #endif
 }
 
-// Blocks: KV heads, then the shares of the tiles. In decoding, two fit beside a block of the GEMM.
+// Blocks: teams, then the shares of the tiles. In decoding, two fit beside a block of the GEMM.
 template <class Page, Lanes kLanes>
 __global__ void __maxnreg__(kLanes != Lanes::kSingleRows ? 255
                             : Page::kQ8                  ? 112
                                                          : 184)
-    walk_segments(LayerView layer, Partials partials, Division division, const half* queries) {
+    walk_segments(LayerView layer, Partials partials, Teams teams, Division division,
+                  const half* queries) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ uint4 shared[];
   allow_next_kernel();
-  const Work work = find_work < kLanes != Lanes::kSingleRows > (layer.step, division, blockIdx.y);
+  const Work work = find_work < kLanes != Lanes::kSingleRows > (layer, division, blockIdx.y);
   if (work.rows == 0) return await_previous_kernel();
   using Block = Walker<Page, kLanes>;
-  Block(layer, partials, work, blockIdx.x, *reinterpret_cast<typename Block::Shared*>(shared))
+  Block(layer, partials, work, teams, blockIdx.x,
+        *reinterpret_cast<typename Block::Shared*>(shared))
       .run(queries);
 #endif
 }
@@ -87,7 +96,7 @@ __global__ void __launch_bounds__(kMaxHeadSize / 2, 8)
   const int index = 2 * threadIdx.x;
   const int size = layer.shape.head_size;
   if (row >= layer.step.counts->rows) return await_previous_kernel();
-  const int last_segment = segments_through(layer.step.rows[row].position) - 1;
+  const int last_segment = segments_through(horizon(layer.step, row, layer.shape.causal)) - 1;
   await_previous_kernel();
 
   const RowSlots place =
@@ -135,24 +144,37 @@ constexpr size_t row_scratch_bytes(int heads, int head_size) {
   return heads * head_size * sizeof(half) + sizeof(RowSlots);
 }
 
+// The most rows of a step that the walkers get: the replies', if another route takes the prompts.
+int walked_rows(const Routes& routes, const Capacity& capacity, const AttentionShape& shape) {
+  if (!routes.admits(Route::kFlashAttention, shape)) return capacity.rows;
+  return std::min(capacity.rows, StepBounds::of_rows(capacity.slots * kMaxTreeRows));
+}
+
+constexpr Teams teams_of(int group) {
+  const int teams = divide_up(group, kTileColumns);
+  return {teams, divide_up(group, teams)};
+}
+
 template <class Page>
 class SplitAttention final : public Layer {
  public:
   SplitAttention(Context& context, const AttentionSpec& spec)
       : Layer(spec, context.capacity()),
         context_(context),
+        most_rows_(walked_rows(context.routes(), context.capacity(), spec.shape)),
         group_(spec.shape.query_heads / spec.shape.kv_heads),
-        tile_rows_(kTileColumns / group_),
+        teams_(teams_of(group_)),
+        tile_rows_(kTileColumns / teams_.heads),
         resident_(
             std::min(kWalkersPerMultiprocessor * context.card().multiprocessors, kMostWalkers) /
-            spec.shape.kv_heads) {
+            (spec.shape.kv_heads * teams_.per_kv_head)) {
     const int heads = spec.shape.query_heads;
     const size_t slot = slot_bytes(heads, Page::kSize);
-    const size_t rows = context.capacity().rows;
+    const size_t rows = most_rows_;
     // Slots are counted as if every tree were a chain.
     const int segments = segments_through(context.capacity().context - 1 + kMaxDrafts);
     const size_t slots = std::min(rows * segments, rows + kSplitScratchBytes / slot);
-    most_single_rows_ = int(slots / segments);
+    most_single_rows_ = group_ <= kPanelColumns ? int(slots / segments) : 0;
 
     const size_t bytes = slots * slot + rows * row_scratch_bytes(heads, Page::kSize);
     auto& arrays = context.shared<Scratch>().arrays;
@@ -166,6 +188,7 @@ class SplitAttention final : public Layer {
   std::string_view route() const override { return Routes::name(Route::kSplitAttention); }
 
   void run(const Step& /*step*/, const Rows& in, Operand& out) override {
+    if (rows() > most_rows_) throw std::logic_error("split-attention got a prompt's rows");
     const LayerView layer = layer_view(context_, in);
     const StepBounds& bounds = context_.bounds();
     Partials partials = partials_;
@@ -174,7 +197,7 @@ class SplitAttention final : public Layer {
       const int blocks = std::clamp(resident_, rows(), rows() * partials.segments);
       walk<Lanes::kSingleRows>(layer, partials, {1, blocks, 0}, blocks);
     } else {
-      prepare(layer, group_);
+      prepare(layer, std::min(group_, kPanelColumns));
       // Spare blocks remain for a deep lane, however many tiles lie beside it.
       const Division division{tile_rows_, resident_, resident_ / 2};
       const int tiles = std::min(rows(), (rows() + bounds.lanes * (tile_rows_ - 1)) / tile_rows_);
@@ -196,26 +219,28 @@ class SplitAttention final : public Layer {
  private:
   int rows() const { return std::min(context_.bounds().rows, context_.capacity().rows); }
 
-  void prepare(const LayerView& layer, int queries) {
+  void prepare(const LayerView& layer, int query_warps) {
     context_.launch(
         context_.bounds().branches ? prepare_rows<Page, true> : prepare_rows<Page, false>,
-        {dim3(rows(), layer.shape.kv_heads), dim3((2 + queries) * kWarpSize)}, layer, queries_);
+        {dim3(rows(), layer.shape.kv_heads), dim3((2 + query_warps) * kWarpSize)}, layer, queries_);
   }
 
   template <Lanes kLanes>
   void walk(const LayerView& layer, const Partials& partials, const Division& division,
             int blocks) {
     context_.launch(walk_segments<Page, kLanes>,
-                    {dim3(layer.shape.kv_heads, blocks), dim3(kWalkerThreads),
+                    {dim3(layer.shape.kv_heads * teams_.per_kv_head, blocks), dim3(kWalkerThreads),
                      int(sizeof(typename Walker<Page, kLanes>::Shared))},
-                    layer, partials, division, queries_);
+                    layer, partials, teams_, division, queries_);
   }
 
   Context& context_;
+  int most_rows_;
   int group_;  // query heads for each KV head
+  Teams teams_;
   int tile_rows_;
-  int resident_;          // walkers for each KV head that fill the card
-  int most_single_rows_;  // for which the scratch has a slot for every segment
+  int resident_;          // walkers for each team that fill the card
+  int most_single_rows_;  // that the kernel for single rows takes
   half* queries_;         // [row][head][index]
   Partials partials_;
 };

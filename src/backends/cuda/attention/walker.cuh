@@ -1,4 +1,4 @@
-// One block of the split route: the query heads of one KV head, for a tile of rows, over some
+// One block of the split route: a team of query heads, for a tile of rows, over some
 // segments. Keys and values go from memory straight to registers, and are the A operands. The
 // tile's queries, row by row and head by head, are the columns, in panels of an MMA's eight. A
 // visit to a page takes three stages:
@@ -21,7 +21,8 @@ inline constexpr int kTilePanels = 3;  // four rows of six heads, with no idle c
 inline constexpr int kWalkerThreads = kWarps * kWarpSize;
 
 enum class Lanes {
-  kSingleRows,  // the walker itself prepares the row and puts it in the cache, and folds nothing
+  kSingleRows,  // the walker itself prepares the row and puts it in the cache, and folds nothing.
+                // It has one panel, which must hold a KV head's queries
   kChains,      // prompts too
   kTrees,       // anything
 };
@@ -47,14 +48,16 @@ class Walker {
     float earlier[kPanels][kBands][4][kTiled ? kWalkerThreads : 1];  // each thread's own
   };
 
-  __device__ Walker(const LayerView& layer, const Partials& partials, const Work& work, int kv_head,
-                    Shared& shared)
+  __device__ Walker(const LayerView& layer, const Partials& partials, const Work& work,
+                    const Teams& teams, int team, Shared& shared)
       : layer_(layer),
         partials_(partials),
         work_(work),
         shared_(shared),
-        kv_head_(kv_head),
-        heads_(layer.shape.query_heads / layer.shape.kv_heads) {}
+        team_(team),
+        kv_head_(kTiled ? team / teams.per_kv_head : team),
+        heads_(teams.heads),
+        teams_per_kv_head_(kTiled ? teams.per_kv_head : 1) {}
 
   // L2 is filled two pages ahead. Keys and values take turns in the registers.
   __device__ void run(const half* queries) {
@@ -127,7 +130,16 @@ class Walker {
   __device__ int row_of(int column) const {
     return kTiled ? min(column / heads_, work_.rows - 1) : 0;
   }
-  __device__ int head_of(int column) const { return kv_head_ * heads_ + column % heads_; }
+  __device__ int group() const {
+    return kTiled ? layer_.shape.query_heads / layer_.shape.kv_heads : heads_;
+  }
+  // Among those of the KV head. It lies past them in the spare columns of a short team.
+  __device__ int member_of(int column) const {
+    return (team_ - kv_head_ * teams_per_kv_head_) * heads_ + column % heads_;
+  }
+  __device__ int head_of(int column) const {
+    return kv_head_ * group() + min(member_of(column), group() - 1);
+  }
 
   __device__ const std::byte* page_at(const Cursor& cursor) const {
     return cursor.valid() ? layer_.page(work_.first_page + cursor.page, kv_head_) : nullptr;
@@ -140,11 +152,11 @@ class Walker {
     if (const int column = threadIdx.x; column < kColumns) {
       const int slot = kTiled ? work_.slots.first + row_of(column) * work_.row_slots
                               : work_.first_row * partials_.segments;
-      shared_.partials[column] =
-          column < work_.rows * heads_ ? slot * partials_.heads + head_of(column) : -1;
+      const bool used = column < work_.rows * heads_ && member_of(column) < group();
+      shared_.partials[column] = used ? slot * partials_.heads + head_of(column) : -1;
     }
     const int row = work_.first_row + row_of(own_panel() * kPanelColumns + quad());
-    own_position_ = kTiled ? layer_.step.rows[row].position : work_.last_position;
+    own_horizon_ = kTiled ? horizon(layer_.step, row, layer_.shape.causal) : work_.last_position;
     own_row_ = RowSet{1} << (row - lane.first_row) % kMaxTreeRows;
   }
 
@@ -166,7 +178,7 @@ class Walker {
       if (index >= kColumns * kPieces) break;
       reinterpret_cast<uint4*>(shared_.queries[index / kPieces])[index % kPieces] = pieces[round];
     }
-    if (const int row = threadIdx.x; folds() && kv_head_ == 0 && row < work_.rows) {
+    if (const int row = threadIdx.x; folds() && team_ == 0 && row < work_.rows) {
       partials_.rows[work_.first_row + row] = {work_.slots.first + row * work_.row_slots,
                                                work_.slots.folded};
     }
@@ -175,7 +187,7 @@ class Walker {
   // Waits for the previous kernel. Spare columns repeat the last head.
   __device__ void prepare_row() {
     const int position = work_.last_position;
-    const Transformer transformer(layer_.query_transform, position);
+    const Transformer transformer(for_page<Page>(layer_.query_transform), position);
     const auto load_query = [&](int column) {
       const int head = kv_head_ * heads_ + min(column, heads_ - 1);
       return transformer.load(layer_.query(work_.first_row, head));
@@ -226,7 +238,7 @@ class Walker {
     const int panel = own_panel();
     const int visible = (visit.skipped & own_row_) != 0
                             ? 0
-                            : own_position_ + 1 - now.page * kPageTokens - in_quad() * 8;
+                            : own_horizon_ + 1 - now.page * kPageTokens - in_quad() * 8;
     float scores[2][8];
     float tops[2] = {segment_.top, segment_.top};
 #pragma unroll
@@ -343,10 +355,12 @@ class Walker {
   const Partials& partials_;
   const Work& work_;
   Shared& shared_;
+  int team_;
   int kv_head_;
-  int heads_;  // for each KV head
+  int heads_;  // of a team
+  int teams_per_kv_head_;
   // Of the column that this thread weighs.
-  int own_position_;
+  int own_horizon_;
   RowSet own_row_;
   Softmax segment_;
   Softmax earlier_;  // the segments that are folded so far

@@ -9,8 +9,15 @@ namespace lockstep::cuda::attention {
 // The most slots that a spare block adds to the partials of each row of its tile.
 inline constexpr int kSlotsPerSpare = 16;
 
+// Query heads that share a pass over the keys: all those of a KV head or, if a tile cannot hold so
+// many, one of several parts. The last part may have fewer.
+struct Teams {
+  int per_kv_head;
+  int heads;  // in each
+};
+
 // A tile is some consecutive rows of a lane. Each has a block, and the spare blocks go to the tiles
-// in proportion to their keys. All counts are for one KV head.
+// in proportion to their keys. All counts are for one team.
 struct Division {
   int tile_rows;
   int blocks;       // to aim for
@@ -19,10 +26,10 @@ struct Division {
 
 struct Work {
   int lane = 0;
-  int first_row = 0;  // in the step
-  int rows = 0;       // zero for a block with nothing to do
-  int last_position = 0;
-  int first_page = 0;  // in DeviceStep::pages
+  int first_row = 0;      // in the step
+  int rows = 0;           // zero for a block with nothing to do
+  int last_position = 0;  // of the keys that they meet
+  int first_page = 0;     // in DeviceStep::pages
   // The block's segments.
   int first_segment = 0;
   int end_segment = 0;
@@ -74,8 +81,9 @@ __device__ inline int running_sum(int value) {
 
 // The work of a lane's `block`th block. Its slots count from the lane's first.
 template <bool kFolds>
-__device__ Work work_in_lane(const DeviceStep& step, int index, int tile_rows, int block,
+__device__ Work work_in_lane(const LayerView& layer, int index, int tile_rows, int block,
                              int shares, int folded) {
+  const DeviceStep& step = layer.step;
   const DeviceLane& lane = step.lanes[index];
   const int share = kFolds ? block % shares : block;
   const int before = kFolds ? block / shares * tile_rows : 0;
@@ -85,18 +93,24 @@ __device__ Work work_in_lane(const DeviceStep& step, int index, int tile_rows, i
             .last_position = lane.position,
             .first_page = lane.first_page,
             .first_segment = share,
-            .stride = shares};
+            .stride = kFolds ? 1 : shares};
   if constexpr (kFolds) {
     const int row = work.first_row + min(lane_index(), work.rows - 1);
-    work.last_position = __reduce_max_sync(kWholeWarp, step.rows[row].position);
+    work.last_position = __reduce_max_sync(kWholeWarp, horizon(step, row, layer.shape.causal));
   }
   work.end_segment = segments_through(work.last_position);
   if (kFolds && share == 0) {
     work.end_segment = min(work.end_segment, folded);
-    work.stride = 1;
   } else if (kFolds) {
-    work.first_segment = folded + share - 1;
-    work.stride = shares - 1;
+    // The other blocks cut the remaining pages evenly. Each takes the segments that begin in its
+    // piece.
+    const int first_page = first_page_of(folded);
+    const int pages = max(work.last_page() + 1 - first_page, 0);
+    const auto cut = [&](int piece) {
+      return segment_of(first_page + pages * piece / (shares - 1) - 1) + 1;
+    };
+    work.first_segment = cut(share - 1);
+    work.end_segment = cut(share);
   }
   if (work.first_segment >= work.end_segment) work.rows = 0;
   return work;
@@ -105,7 +119,8 @@ __device__ Work work_in_lane(const DeviceStep& step, int index, int tile_rows, i
 // Whole warps call this, and each thread looks at one of the step's lanes. The blocks that have
 // work come first. Without `kFolds`, every lane must have one row, and the slots are left out.
 template <bool kFolds>
-__device__ Work find_work(const DeviceStep& step, const Division& division, int block) {
+__device__ Work find_work(const LayerView& layer, const Division& division, int block) {
+  const DeviceStep& step = layer.step;
   const int lanes = step.counts->lanes;
   int tiles = 0;
   int pages = 0;
@@ -131,7 +146,7 @@ __device__ Work find_work(const DeviceStep& step, const Division& division, int 
       return __reduce_add_sync(kWholeWarp, lane_index() == owner ? value : 0);
     };
     const int folded = kFolds ? of_owner(own.folded) : 1;
-    Work work = work_in_lane<kFolds>(step, first + owner, division.tile_rows, block,
+    Work work = work_in_lane<kFolds>(layer, first + owner, division.tile_rows, block,
                                      of_owner(own.shares), folded);
     if constexpr (kFolds) {
       work.row_slots = of_owner(own.slots);
