@@ -26,6 +26,7 @@ lockstep_module(text PUBLIC lockstep_formats nlohmann_json::nlohmann_json
                 PRIVATE PkgConfig::pcre2 PkgConfig::utf8proc)
 lockstep_module(ops PUBLIC lockstep_formats)
 lockstep_module(backends/cpu PUBLIC lockstep_ops PRIVATE PkgConfig::hwy)
+add_subdirectory(src/sidecar)
 add_subdirectory(src/backends/cuda)
 lockstep_module(models PUBLIC lockstep_ops)
 lockstep_module(engine PUBLIC lockstep_models)

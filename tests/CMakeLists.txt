@@ -30,6 +30,16 @@ lockstep_test(server lockstep_server lockstep_cpu CURL::libcurl)
 lockstep_test(cli lockstep_base)
 target_sources(test_cli PRIVATE ${PROJECT_SOURCE_DIR}/src/cli/comparison.cc)
 
+lockstep_test(sidecar lockstep_sidecar test_support)
+foreach(fault none other_abi no_table null_function refusing failing idle top_left log2)
+  lockstep_sidecar_library(fake_sidecar_${fault} fakes/sidecar.cc)
+  target_compile_definitions(fake_sidecar_${fault} PRIVATE FAULT="${fault}" FAULT_${fault})
+  add_dependencies(test_sidecar fake_sidecar_${fault})
+endforeach()
+if(TARGET lockstep_cudnn)
+  add_dependencies(test_sidecar lockstep_cudnn)
+endif()
+
 # The engine under traffic. The sanitizers watch only the code that runs once a model is loaded,
 # so that the compiler's cache has the rest from the ordinary build.
 if(LOCKSTEP_SANITIZE)
