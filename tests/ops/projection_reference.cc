@@ -83,7 +83,9 @@ ProjectionReference::ProjectionReference(const Device& device, bool cuda, int st
     : cuda_(cuda),
       tensor_cores_(std::ranges::any_of(
           device.routes(),
-          [](const RouteInfo& route) { return route.name == "tensor-gemm" && route.usable; })),
+          [](const RouteInfo& route) {
+            return (route.name == "tensor-gemm" || route.name == "warp-gemm") && route.usable;
+          })),
       stride_(stride) {}
 
 void ProjectionReference::append_products(const Tensor& weights, const Matrix& x,

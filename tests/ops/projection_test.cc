@@ -20,11 +20,15 @@ using Reference = ProjectionReference;
 
 constexpr int kRows = 300;
 constexpr std::array kFewerRows{1, 2, 7, 8, 9, 17, 33, 65, 128, 129};
-constexpr std::array<int32_t, 5> kPages{0, 1, 2, 3, 4};
+constexpr std::array<int32_t, 18> kPages{0, 1,  2,  3,  4,  5,  6,  7,  8,
+                                         9, 10, 11, 12, 13, 14, 15, 16, 17};
 constexpr Capacity kCapacity{.rows = 320, .outputs = 320, .slots = 1, .context = 320, .pages = 5};
+constexpr int kManyRows = 1100;
+constexpr Capacity kPromptCapacity{kManyRows, kManyRows, 1, 1152, kPages.size()};
 
 Step step_of(int rows) {
-  return {.tokens = std::vector<Token>(rows), .lanes = {{.rows = rows, .pages = kPages}}};
+  const auto pages = std::span(kPages).first(divide_up(rows, kPageTokens));
+  return {.tokens = std::vector<Token>(rows), .lanes = {{.rows = rows, .pages = pages}}};
 }
 
 int rows_of(const Tensor& tensor) { return static_cast<int>(tensor.rows); }
@@ -37,7 +41,7 @@ using Runner = std::function<Matrices(const Matrices& in)>;
 // An op with its weights: how to load it, and what its results should be.
 struct Case {
   std::string name;
-  std::function<Runner(Backend&)> load;
+  std::function<Runner(Backend&, int most_rows)> load;
   std::function<std::vector<ExpectedRows>(const Reference&, const Matrices& in,
                                           const Matrices& out)>
       expected;
@@ -61,10 +65,10 @@ std::string describe(std::string_view op, std::span<const Tensor> weights) {
 Case projection(const std::vector<Tensor>& parts, const std::vector<float>& bias = {}) {
   int width = 0;
   for (const Tensor& part : parts) width += rows_of(part);
-  const auto load = [=](Backend& backend) -> Runner {
+  const auto load = [=](Backend& backend, int most_rows) -> Runner {
     const auto op = shared(backend.make_projection(parts, bias));
     const auto x = shared(backend.make_operand(columns_of(parts[0])));
-    const auto out = shared(backend.make_rows(kCapacity.rows, width));
+    const auto out = shared(backend.make_rows(most_rows, width));
     const auto program = shared(backend.make_program([=](auto& step) { op->run(step, *x, *out); }));
     return [=](const Matrices& in) -> Matrices {
       x->write(in[0].values);
@@ -81,7 +85,7 @@ Case projection(const std::vector<Tensor>& parts, const std::vector<float>& bias
 
 // x -> out
 Case gated(const Tensor& gate, const Tensor& up) {
-  const auto load = [=](Backend& backend) -> Runner {
+  const auto load = [=](Backend& backend, int /*most_rows*/) -> Runner {
     const auto op = shared(backend.make_gated_projection(gate, up));
     const auto x = shared(backend.make_operand(columns_of(gate)));
     const auto out = shared(backend.make_operand(rows_of(gate)));
@@ -100,10 +104,10 @@ Case gated(const Tensor& gate, const Tensor& up) {
 // x, residual -> residual, normed
 Case residual(const Tensor& weights, const Norm& norm) {
   const int width = rows_of(weights);
-  const auto load = [=](Backend& backend) -> Runner {
+  const auto load = [=](Backend& backend, int most_rows) -> Runner {
     const auto op = shared(backend.make_residual_projection(weights, norm));
     const auto x = shared(backend.make_operand(columns_of(weights)));
-    const auto sum = shared(backend.make_rows(kCapacity.rows, width));
+    const auto sum = shared(backend.make_rows(most_rows, width));
     const auto normed = shared(backend.make_operand(width));
     const auto program =
         shared(backend.make_program([=](auto& step) { op->run(step, *x, *sum, *normed); }));
@@ -127,7 +131,7 @@ struct Chain {
 };
 
 // tokens -> embedded, its norm, that through `side`, hidden, residual, its norm, logits
-Runner load_chain(Backend& backend, const Chain& weights) {
+Runner load_chain(Backend& backend, int most_rows, const Chain& weights) {
   const int width = columns_of(weights.table);
   const auto table = backend.make_token_table(weights.table);
   const auto embed = shared(backend.make_embedding(table, weights.first));
@@ -135,10 +139,10 @@ Runner load_chain(Backend& backend, const Chain& weights) {
   const auto gate = shared(backend.make_gated_projection(weights.gate, weights.up));
   const auto down = shared(backend.make_residual_projection(weights.down, weights.last));
   const auto head = shared(backend.make_head(table));
-  const auto embedded = shared(backend.make_rows(kCapacity.rows, width));
-  const auto sum = shared(backend.make_rows(kCapacity.rows, width));
-  const auto aside = shared(backend.make_rows(kCapacity.rows, rows_of(weights.side)));
-  const auto logits = shared(backend.make_rows(kCapacity.outputs, rows_of(weights.table)));
+  const auto embedded = shared(backend.make_rows(most_rows, width));
+  const auto sum = shared(backend.make_rows(most_rows, width));
+  const auto aside = shared(backend.make_rows(most_rows, rows_of(weights.side)));
+  const auto logits = shared(backend.make_rows(most_rows, rows_of(weights.table)));
   const auto first = shared(backend.make_operand(width));
   const auto last = shared(backend.make_operand(width));
   const auto hidden = shared(backend.make_operand(rows_of(weights.gate)));
@@ -171,7 +175,7 @@ Runner load_chain(Backend& backend, const Chain& weights) {
 // Each op is checked from what the one before it left.
 Case chain(const Chain& w) {
   return {describe("chain", std::array{w.table, w.side, w.gate, w.up, w.down}),
-          [=](Backend& backend) { return load_chain(backend, w); },
+          [=](Backend& backend, int most_rows) { return load_chain(backend, most_rows, w); },
           [=](auto& fp64, auto& in, auto& out) {
             return std::vector{Reference::look_up(w.table, in[0]),
                                fp64.norm(w.first, out[0]),
@@ -239,9 +243,9 @@ class ProjectionTest : public DeviceTest {
   // With an epsilon large enough to matter.
   Norm norm(int width) { return {normal_values(random_, width, 0.3F, 1), 1e-2F}; }
 
-  Matrix tokens(int vocabulary) {
+  Matrix tokens(int vocabulary, int rows = kRows) {
     Matrix ids{1, {0, static_cast<float>(vocabulary - 1)}};
-    while (ids.rows() < kRows) ids.values.push_back(static_cast<float>(random_() % vocabulary));
+    while (ids.rows() < rows) ids.values.push_back(static_cast<float>(random_() % vocabulary));
     return ids;
   }
 
@@ -288,7 +292,7 @@ class ProjectionTest : public DeviceTest {
   void check(const Case& op, const Matrices& in, int stride = 1) {
     SCOPED_TRACE(op.name);
     const auto backend = device().open(kCapacity);
-    const Runner run = op.load(*backend);
+    const Runner run = op.load(*backend, kCapacity.rows);
     const Matrices out = run(in);
     const auto expected = op.expected(Reference(device(), GetParam().cuda, stride), in, out);
     for (size_t i = 0; i < out.size(); ++i) {
@@ -304,7 +308,7 @@ class ProjectionTest : public DeviceTest {
   void check_every_count(const Case& op, const Matrices& in) {
     SCOPED_TRACE(op.name);
     const auto backend = device().open(kCapacity);
-    const Runner run = op.load(*backend);
+    const Runner run = op.load(*backend, kCapacity.rows);
     Matrices alone;
     for (int left = 128; left > 0; --left) {
       Matrices row = last_rows(in, left);
@@ -329,11 +333,11 @@ class ProjectionTest : public DeviceTest {
     SCOPED_TRACE(op.name);
     const auto usual = open_device({.threads = 1});
     const auto roomier = usual->open({512, 512, 3, 1024, 48});
-    const Matrices expected = op.load(*roomier)(in);
+    const Matrices expected = op.load(*roomier, kCapacity.rows)(in);
     for (const DeviceOptions& options : devices) {
       const auto other = open_device(options);
       const auto backend = other->open(kCapacity);
-      const Runner run = op.load(*backend);
+      const Runner run = op.load(*backend, kCapacity.rows);
       for (const int rows : {in[0].rows(), 1, 8, 1, 7, 1}) {
         ASSERT_TRUE(same(run(last_rows(in, rows)), last_rows(expected, rows)))
             << options.threads << " threads, off: " << ::testing::PrintToString(options.routes_off);
@@ -341,10 +345,36 @@ class ProjectionTest : public DeviceTest {
     }
   }
 
+  bool has_prefill_gemm() {
+    return std::ranges::any_of(device().routes(), [](const RouteInfo& route) {
+      return route.name == "prefill-gemm" && route.usable;
+    });
+  }
+
+  // Against launches of 128 rows, and a row alone. With 41 tiles of weights, the first count takes
+  // waves of wide tiles of tokens, and the second of narrow ones. With a `stride`, FP64 too.
+  void check_many_rows(const Case& op, const Matrices& in, int stride = 0) {
+    SCOPED_TRACE(op.name);
+    const auto streaming = open_device({.routes_off = {"prefill-gemm"}});
+    const auto other = streaming->open(kPromptCapacity), backend = device().open(kPromptCapacity);
+    const Matrices out = op.load(*other, kManyRows)(in);
+    const Runner run = op.load(*backend, kManyRows);
+    for (const int rows : {kManyRows, 509, 1}) {
+      ASSERT_TRUE(same(run(last_rows(in, rows)), last_rows(out, rows)));
+    }
+    if (stride == 0) return;
+    const auto expected = op.expected(Reference(device(), true, stride), in, out);
+    for (size_t i = 0; i < out.size(); ++i) {
+      ASSERT_TRUE(matches(out[i], expected[i])) << "result " << i;
+    }
+  }
+
   static std::vector<DeviceOptions> equivalent_devices() {
     if (!GetParam().cuda) return {{.threads = 2}, {.threads = 3}};
-    return {
-        {.routes_off = {"fixed-k-gemm"}}, {.routes_off = {"overlap"}}, {.routes_off = {"graphs"}}};
+    return {{.routes_off = {"fixed-k-gemm", "prefill-gemm"}},
+            {.routes_off = {"tensor-gemm"}},
+            {.routes_off = {"overlap"}},
+            {.routes_off = {"graphs"}}};
   }
 
   Chain chain_weights(DType type, int width, int hidden, int vocabulary) {
@@ -405,6 +435,35 @@ TEST_P(ProjectionTest, LargeShapesGiveTheBitsOfARowAloneAtEveryRowCount) {
   check_every_count(
       projection({large_weights(DType::kIQ4_XS, 6144, 5120), weights(DType::kQ8_0, 96, 5120)}),
       {values(5120, 128)});
+}
+
+TEST_P(ProjectionTest, LargePromptsGiveTheBitsOfARowAloneInEveryType) {
+  if (!has_prefill_gemm()) GTEST_SKIP() << "this target takes all row counts alike";
+  const Matrices in{values(1280, kManyRows), values(5202, kManyRows)};
+  const Norm gain = norm(5202);
+  for (const TypeTraits& type : kTypes) {
+    check_many_rows(residual(large_weights(type.type, 5202, 1280), gain), in);
+  }
+}
+
+// A block goes from type to type, and the blocks of a cluster differ in theirs.
+TEST_P(ProjectionTest, LargePromptsJoinPartsOfMixedTypes) {
+  if (!has_prefill_gemm()) GTEST_SKIP() << "this target takes all row counts alike";
+  const std::vector mixed{
+      large_weights(DType::kIQ4_XS, 1601, 1280), large_weights(DType::kF32, 700, 1280),
+      large_weights(DType::kQ8_0, 48, 1280),     large_weights(DType::kQ5_K, 1100, 1280),
+      large_weights(DType::kIQ4_XS, 1000, 1280), large_weights(DType::kQ6_K, 500, 1280)};
+  check_many_rows(projection(mixed, values(4949, 1).values), {values(1280, kManyRows)}, 61);
+}
+
+TEST_P(ProjectionTest, LargePromptsChainNormedOperands) {
+  if (!has_prefill_gemm()) GTEST_SKIP() << "this target takes all row counts alike";
+  const auto matrix = [&](int rows, int columns) {
+    return large_weights(DType::kIQ4_NL, rows, columns);
+  };
+  const Chain layers{matrix(301, 2080),  matrix(19, 2080), matrix(2592, 2080), matrix(2592, 2080),
+                     matrix(2080, 2592), norm(2080),       norm(2080)};
+  check_many_rows(chain(layers), {tokens(301, kManyRows)}, 61);
 }
 
 TEST_P(ProjectionTest, GatesEveryType) {
@@ -498,7 +557,7 @@ TEST_P(ProjectionTest, ANanWeightReachesTheLogitsOfItsRowsAlone) {
   std::fill_n(bytes.begin(), with_nan.table.row_bytes(), std::byte{0xFF});  // token 0
   with_nan.table.bytes = bytes;
   const auto backend = device().open(kCapacity);
-  const Matrices out = load_chain(*backend, with_nan)({{1, {5, 0, 7}}});
+  const Matrices out = load_chain(*backend, kCapacity.rows, with_nan)({{1, {5, 0, 7}}});
   for (size_t result = 0; result < out.size(); ++result) {
     for (int row = 0; row < 3; ++row) {
       EXPECT_EQ(std::isnan(out[result].row(row).back()), row == 1) << result << ", row " << row;

@@ -171,7 +171,8 @@ __device__ inline void pin(uint32_t& x) { asm volatile("" : "+r"(x)::"memory"); 
 // Describes unswizzled core matrices in shared memory, by the bytes between neighbours along K and
 // along N. Adding bytes / 16 to it moves the start.
 __device__ inline uint64_t matrix_descriptor(uint32_t address, int along_k, int along_n) {
-  return (address >> 4 | along_k >> 4 << 16) | uint64_t(along_n >> 4) << 32;
+  constexpr uint32_t kInBlock = 0x3FFFF;  // higher bits tell the block's rank in its cluster
+  return ((address & kInBlock) >> 4 | along_k >> 4 << 16) | uint64_t(along_n >> 4) << 32;
 }
 
 // clang-format off
@@ -193,31 +194,34 @@ __device__ inline uint64_t matrix_descriptor(uint32_t address, int along_k, int 
 #define LOCKSTEP_SUMS_128(X) LOCKSTEP_SUMS_120(X) X(60) X(61) X(62) X(63)
 #define LOCKSTEP_SUM_NAME(i) ",%" #i
 #define LOCKSTEP_SUM_OPERAND(i) , "+f"(d[i])
-#define LOCKSTEP_GROUP_MMA(n, inputs)                                                  \
+#define LOCKSTEP_GROUP_MMA(n, inputs, flag)                                            \
   if constexpr (N == n)                                                                \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 {%0"          \
-                 LOCKSTEP_SUMS_##n(LOCKSTEP_SUM_NAME) "}, " inputs ", 1, 1, 1, 0;"     \
+    asm volatile("{ .reg .pred adds; setp.ne.s32 adds, " flag ", 0;"                   \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 {%0"          \
+                 LOCKSTEP_SUMS_##n(LOCKSTEP_SUM_NAME) "}, " inputs ", adds, 1, 1, 0; }"\
                  : "+f"(d[0]) LOCKSTEP_SUMS_##n(LOCKSTEP_SUM_OPERAND)                  \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}))
 
-// d[64 x N] += a[64 x 16] b[16 x N] for four warps, with the same bits as warp_mma.
+// d[64 x N] += a[64 x 16] b[16 x N] for four warps, with the same bits as warp_mma. Unless it
+// `adds`, d counts as zero.
 template <int N>
-__device__ inline void group_mma(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b) {
+__device__ inline void group_mma(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b,
+                                 bool adds = true) {
   static_assert(N >= 24 && N <= 128 && N % 8 == 0);
-  LOCKSTEP_GROUP_MMA(24, "{%12,%13,%14,%15}, %16");
-  LOCKSTEP_GROUP_MMA(32, "{%16,%17,%18,%19}, %20");
-  LOCKSTEP_GROUP_MMA(40, "{%20,%21,%22,%23}, %24");
-  LOCKSTEP_GROUP_MMA(48, "{%24,%25,%26,%27}, %28");
-  LOCKSTEP_GROUP_MMA(56, "{%28,%29,%30,%31}, %32");
-  LOCKSTEP_GROUP_MMA(64, "{%32,%33,%34,%35}, %36");
-  LOCKSTEP_GROUP_MMA(72, "{%36,%37,%38,%39}, %40");
-  LOCKSTEP_GROUP_MMA(80, "{%40,%41,%42,%43}, %44");
-  LOCKSTEP_GROUP_MMA(88, "{%44,%45,%46,%47}, %48");
-  LOCKSTEP_GROUP_MMA(96, "{%48,%49,%50,%51}, %52");
-  LOCKSTEP_GROUP_MMA(104, "{%52,%53,%54,%55}, %56");
-  LOCKSTEP_GROUP_MMA(112, "{%56,%57,%58,%59}, %60");
-  LOCKSTEP_GROUP_MMA(120, "{%60,%61,%62,%63}, %64");
-  LOCKSTEP_GROUP_MMA(128, "{%64,%65,%66,%67}, %68");
+  LOCKSTEP_GROUP_MMA(24, "{%12,%13,%14,%15}, %16", "%17");
+  LOCKSTEP_GROUP_MMA(32, "{%16,%17,%18,%19}, %20", "%21");
+  LOCKSTEP_GROUP_MMA(40, "{%20,%21,%22,%23}, %24", "%25");
+  LOCKSTEP_GROUP_MMA(48, "{%24,%25,%26,%27}, %28", "%29");
+  LOCKSTEP_GROUP_MMA(56, "{%28,%29,%30,%31}, %32", "%33");
+  LOCKSTEP_GROUP_MMA(64, "{%32,%33,%34,%35}, %36", "%37");
+  LOCKSTEP_GROUP_MMA(72, "{%36,%37,%38,%39}, %40", "%41");
+  LOCKSTEP_GROUP_MMA(80, "{%40,%41,%42,%43}, %44", "%45");
+  LOCKSTEP_GROUP_MMA(88, "{%44,%45,%46,%47}, %48", "%49");
+  LOCKSTEP_GROUP_MMA(96, "{%48,%49,%50,%51}, %52", "%53");
+  LOCKSTEP_GROUP_MMA(104, "{%52,%53,%54,%55}, %56", "%57");
+  LOCKSTEP_GROUP_MMA(112, "{%56,%57,%58,%59}, %60", "%61");
+  LOCKSTEP_GROUP_MMA(120, "{%60,%61,%62,%63}, %64", "%65");
+  LOCKSTEP_GROUP_MMA(128, "{%64,%65,%66,%67}, %68", "%69");
 }
 // clang-format on
 

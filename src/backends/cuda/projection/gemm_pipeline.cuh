@@ -106,7 +106,8 @@ class UnitMultiplier {
         const Codes codes =
             Format::load_codes(weights + (part == 0 ? Format::kHeaderBytes : 0), threadIdx.x);
         if constexpr (kByGroup) {
-          multiply_by_group(codes, Format::scales(header, part), input_address<Format>(stage, part), part);
+          multiply_by_group(codes, Format::scales(header, part), input_address<Format>(stage, part),
+                            part);
         } else {
           multiply_by_warp<Format, N>(sums_, codes, header, part, stage);
           if (part + 1 < Format::kParts) ring_.release(ring_.index);

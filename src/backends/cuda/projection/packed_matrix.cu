@@ -66,14 +66,15 @@ void size_stages(std::span<const Segment> segments, PackedView& view) {
 }
 
 std::unique_ptr<Multiplier> choose_multiplier(Context& context, const PackedView& weights,
-                                              const TensorInfo& shape) {
+                                              const TensorInfo& shape, Arithmetic arithmetic) {
   const Routes& routes = context.routes();
   if (!routes.admits(Route::kTensorGemm, shape)) return make_warp_multiplier(context, weights);
   auto chosen = make_stream_multiplier(context, weights, routes.admits(Route::kFixedKGemm, shape));
   if (routes.admits(Route::kPrefillGemm, shape)) {
     chosen = make_prefill_multiplier(context, weights, std::move(chosen));
   }
-  if (routes.options().prefill_activations == 8 && routes.admits(Route::kByteGemm, shape)) {
+  if (arithmetic == Arithmetic::kAny && routes.options().prefill_activations == 8 &&
+      routes.admits(Route::kByteGemm, shape)) {
     chosen = make_byte_multiplier(context, weights, std::move(chosen));
   }
   return chosen;
@@ -110,7 +111,8 @@ struct PackedRows {
 
 }  // namespace
 
-PackedMatrix::PackedMatrix(Context& context, std::span<const Tensor> parts, Order order)
+PackedMatrix::PackedMatrix(Context& context, std::span<const Tensor> parts, Order order,
+                           Arithmetic arithmetic)
     : context_(context) {
   view_.tile_units = divide_up<int>(parts[0].columns, kUnitColumns);
   const auto bytes_of = [&](const Segment& segment) {
@@ -145,7 +147,7 @@ PackedMatrix::PackedMatrix(Context& context, std::span<const Tensor> parts, Orde
            row_scales_.data() + segment.first_tile * kTileRows);
     segment.data = std::exchange(next, next + bytes_of(segment));
   }
-  multiplier_ = choose_multiplier(context, view_, parts[0]);
+  multiplier_ = choose_multiplier(context, view_, parts[0], arithmetic);
 }
 
 size_t PackedMatrix::bytes(const TensorInfo& part) {

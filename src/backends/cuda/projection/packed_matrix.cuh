@@ -46,7 +46,8 @@ class PackedMatrix final : public Matrix {
     kInterleaved,  // row by row, of two parts of one type and size: gate and up
   };
 
-  PackedMatrix(Context& context, std::span<const Tensor> parts, Order order);
+  PackedMatrix(Context& context, std::span<const Tensor> parts, Order order,
+               Arithmetic arithmetic = Arithmetic::kAny);
 
   static size_t bytes(const TensorInfo& part);
 

@@ -66,7 +66,7 @@ class TotalsFinisher {
     const Segment& segment = weights.segment_of(task.tile);
     first_output_ = segment.first_output + (task.tile - segment.first_tile) * kTileRows;
     rows_ = segment.first_output + segment.outputs - first_output_;
-    const int token = 8 * (first_eight() + lane() / 8 * kWarps) + lane() % 8;
+    const int token = 8 * (first_eight_ + lane() / 8 * kWarps) + lane() % 8;
     if (token < task.tokens) token_scale_ = x.scale(task.first_token + token);
   }
 
@@ -81,7 +81,6 @@ class TotalsFinisher {
   static_assert(N <= kGroupThreads, "a thread holds one token's scale");
 
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
-  __device__ static int first_eight() { return threadIdx.x / kWarpSize % kWarps; }
   // To write an operand, half of the warp takes a token, and each lane one core matrix of it.
   __device__ static int core() { return lane() % 16; }
   __device__ static int token_of_pass(int pass) { return 2 * pass + lane() / 16; }
@@ -90,7 +89,7 @@ class TotalsFinisher {
   template <class Visit>
   __device__ void for_each_eight(const Visit& visit) const {
 #pragma unroll 1
-    for (int eight = first_eight(); 8 * eight < task_.tokens; eight += kWarps) {
+    for (int eight = first_eight_; 8 * eight < task_.tokens; eight += kWarps) {
       visit(eight, task_.first_token + 8 * eight);
     }
   }
@@ -219,6 +218,8 @@ class TotalsFinisher {
   const float* row_scales_;
   int first_output_;
   int rows_;  // from here on they are padding
+  // The shuffle shows the compiler that the warp agrees on it.
+  int first_eight_ = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize % kWarps, 0);
   float token_scale_ = 0;
 };
 
@@ -231,6 +232,7 @@ __device__ inline void finish_tiles(const TileSchedule& schedule, const Epilogue
   schedule.for_each([&](const TileTask& task) {
     const TotalsFinisher<N> finisher(epilogue, weights, x, task, live, totals);
     totals.acquire(parity);
+    __syncwarp();
     if (!task.repeated) finisher.finish();
     totals.release();
   });

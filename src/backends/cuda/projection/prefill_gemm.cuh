@@ -20,7 +20,7 @@ struct PrefillGemm {
   const int* live;
   TileSchedule schedule;
   Epilogue epilogue;
-  int units_ahead;
+  int try_ahead, try_stagger;
 };
 
 template <int N>
@@ -30,15 +30,22 @@ struct PrefillMemory {
   alignas(128) TileTotals<N> totals;
 };
 
+// The blocks that read the same tokens at the same time take turns to bring them to L2 early.
 template <int N>
 __device__ inline void request_inputs(const PrefillGemm& gemm, PrefillMemory<N>& memory) {
+  constexpr int kAhead = 4, kReaders = 16;
+  const int groups = gemm.weights.tile_units * (kUnitColumns / OperandView::kGroup);
+  const size_t stride = gemm.x.offset(0, OperandView::kGroup);
   unsigned uses = 0;
   gemm.schedule.for_each([&](const TileTask& task) {
+    const half* next = gemm.x.data + gemm.x.offset(task.first_token, 0);
+    const int bytes = task.tokens * kInputBytes<1>;
 #pragma unroll 1
-    for (int place = 0; place < gemm.weights.tile_units * kUnitColumns;
-         place += OperandView::kGroup) {
-      memory.inputs.fill(uses++, gemm.x.data + gemm.x.offset(task.first_token, place),
-                         task.tokens * kInputBytes<1>);
+    for (int group = 0; group < groups; ++group, next += stride) {
+      memory.inputs.fill(uses++, next, bytes);
+      if (gemm.try_ahead && (group + task.tile) % kReaders == 0 && group + kAhead < groups) {
+        bulk_prefetch_to_l2(next + kAhead * stride, bytes);
+      }
     }
   });
   memory.inputs.close(uses);
@@ -54,12 +61,16 @@ __device__ inline const int* cut_after(const PackedView& weights, int unit) {
   return weights.cuts + high;
 }
 
-// The ring is too short to hide a trip to memory, so the weights are brought to L2 beforehand.
+// Two parts are too few to hide a trip to memory, so their weights are brought to L2 beforehand.
 __device__ inline void request_weights(const PrefillGemm& gemm, WeightRing& ring) {
   const PackedView& weights = gemm.weights;
-  int parity = 0;
+  unsigned uses = 0;
+  DType type{};
   gemm.schedule.for_each([&](const TileTask& task) {
     const Segment& segment = weights.segment_of(task.tile);
+    if (segment.type != type) ring.drain(uses);
+    type = segment.type;
+    const bool prefetches = !ring.holds_four(segment.header_bytes, segment.part_bytes);
     const int bytes = segment.unit_bytes();
     const char* next =
         segment.data + size_t(task.tile - segment.first_tile) * weights.tile_units * bytes;
@@ -71,8 +82,8 @@ __device__ inline void request_weights(const PrefillGemm& gemm, WeightRing& ring
                         uint32_t(end - unit)};
 #pragma unroll 1
       for (; unit < end; ++unit, next += bytes) {
-        if (gemm.units_ahead && unit + 1 < tile_end) bulk_prefetch_to_l2(next + bytes, bytes);
-        ring.fill(parity, segment, next, run);
+        if (prefetches && unit + 1 < tile_end) bulk_prefetch_to_l2(next + bytes, bytes);
+        ring.fill(uses, segment, next, run);
       }
     }
   });
@@ -82,23 +93,17 @@ __device__ inline void request_weights(const PrefillGemm& gemm, WeightRing& ring
 template <int N>
 class RunMultiplier {
  public:
-  __device__ explicit RunMultiplier(PrefillMemory<N>& memory) : memory_(memory) {}
+  __device__ RunMultiplier(PrefillMemory<N>& memory, int group) : memory_(memory), group_(group) {}
 
   __device__ void multiply_tiles() {
     int totals_parity = 0;
+    Sums<N> sums = {};
     UnitRun run;
     do {
-      Sums<N> totals;
-#pragma unroll
-      for (float& total : totals) total = -0.0F;  // to which any sum adds exactly
-      do {
-        run = memory_.weights.next_run(weights_parity_);
-        Sums<N> sums = {};
-        visit_format(DType(run.type),
-                     [&]<class Format>(Format) { multiply<Format>(sums, run.units); });
-#pragma unroll
-        for (int i = 0; i < N / 2; ++i) totals[i] += sums[i];
-      } while (!run.ends_tile);
+      Sums<N> totals = {};
+      run = memory_.weights.next_run(parts_);
+      visit_format(DType(run.type),
+                   [&]<class Format>(Format) { multiply_tile<Format>(run, sums, totals); });
       memory_.totals.put(totals_parity, totals);
     } while (!run.ends_block);
   }
@@ -109,15 +114,17 @@ class RunMultiplier {
 
   // One batch of steps is converted while the last is multiplied. Nothing is in flight from one
   // unit to the next, or the compiler would set its registers aside for each format. But the next
-  // batch is ready by then, and the other warp group fills the gap.
+  // batch is ready by then, and the other warp group fills the gap. `run` goes from the tile's
+  // first to its last.
   template <class Format>
-  __device__ void multiply(Sums<N>& sums, int units) {
+  __device__ void multiply_tile(UnitRun& run, Sums<N>& sums, Sums<N>& totals) {
     Header header;
     typename Format::Codes codes;
     Operands operands[2];
     const auto convert = [&](int step) {
       const int part = step / Format::kSteps, first = step % Format::kSteps;
-      if (first == 0) codes = memory_.weights.template take<Format>(weights_parity_, part, header);
+      if (step == 0 && group_ == 1) sync_named(lead_barrier(), kTileThreads);
+      if (first == 0) codes = memory_.weights.template take<Format>(parts_, part, header);
       const auto scales = Format::scales(header, part);
       Operands& a = operands[step / kBatch % 2];
 #pragma unroll
@@ -127,39 +134,62 @@ class RunMultiplier {
     };
     convert(0);
     uint64_t input = acquire_input();
+    int units = run.units;
+    bool starts_run = true, ends_tile;
 #pragma unroll 1
     do {
+      const bool ends_run = --units == 0;
+      ends_tile = ends_run && run.ends_tile;
 #pragma unroll
       for (int step = 0; step < kUnitSteps; step += kBatch) {
-        issue(sums, operands[step / kBatch % 2], input + step % kGroupSteps * kStepBytes / 16);
+        if (step == 0 && group_ == 0) arrive_named(lead_barrier(), kTileThreads);
+        issue(sums, operands[step / kBatch % 2], input + step % kGroupSteps * kStepBytes / 16,
+              step > 0 || !starts_run);
         group_wait<1>();
         if (step == kGroupSteps) memory_.inputs.release(released_++);
-        if (step + kBatch == kUnitSteps && --units == 0) break;
-        convert((step + kBatch) % kUnitSteps);
-        if ((step + kBatch) % kGroupSteps == 0) input = acquire_input(1);
+        const int next = (step + kBatch) % kUnitSteps;
+        if (next == 0 && ends_tile) break;
+        if (next == 0 && ends_run) {
+          run = memory_.weights.next_run(parts_);
+          units = run.units;
+        }
+        convert(next);
+        if (next % kGroupSteps == 0) input = acquire_input(1);
       }
       group_wait<0>();
-      memory_.inputs.release(released_++);
-    } while (units > 0);
 #pragma unroll
-    for (float& sum : sums) pin(sum);
+      for (float& sum : sums) pin(sum);
+      memory_.inputs.release(released_++);
+      if (ends_run) {
+#pragma unroll
+        for (int i = 0; i < N / 2; ++i) totals[i] += sums[i];
+      }
+      starts_run = ends_run;
+    } while (!ends_tile);
   }
+
+  // The second group takes a unit once the first begins to multiply it, so that they never pause
+  // together. Two barriers suffice, since the ring of weights holds two units at most.
+  __device__ int lead_barrier() const { return 1 + (released_ + 1) / 2 % 2; }
 
   __device__ uint64_t acquire_input(int held = 0) {
     const char* stage = memory_.inputs.acquire(released_ + held);
     return matrix_descriptor(shared_address(stage), kCoreBytes, kEightBytes);
   }
 
-  __device__ static void issue(Sums<N>& sums, const Operands& a, uint64_t input) {
+  __device__ static void issue(Sums<N>& sums, const Operands& a, uint64_t input, bool adds) {
     group_fence();
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) group_mma<N>(sums, a[i], input + i * kStepBytes / 16);
+    for (int i = 0; i < kBatch; ++i) {
+      group_mma<N>(sums, a[i], input + i * kStepBytes / 16, adds || i > 0);
+    }
     group_commit();
   }
 
   PrefillMemory<N>& memory_;
+  int group_;
   unsigned released_ = 0;  // stages of activations
-  int weights_parity_ = 0;
+  unsigned parts_ = 0;     // of weights
 };
 
 template <int N>
@@ -181,7 +211,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   if (warp < kTileWarps) {
     raise_registers<192>();
-    RunMultiplier<N>(memory).multiply_tiles();
+    RunMultiplier<N>(memory, gemm.try_stagger ? warp / 4 : 2).multiply_tiles();
   } else if (warp < kTileWarps + 4) {
     lower_registers<96>();
     await_previous_kernel();

@@ -28,8 +28,9 @@ class PrefillMultiplier final : public Multiplier {
       : context_(context),
         weights_(weights),
         few_rows_(std::move(few_rows)),
-        route_(std::string(few_rows_->route()).append(" + ").append(
-            Routes::name(Route::kPrefillGemm))) {}
+        route_(std::string(few_rows_->route())
+                   .append(" + ")
+                   .append(Routes::name(Route::kPrefillGemm))) {}
 
   std::string_view route() const override { return route_; }
 
@@ -38,12 +39,13 @@ class PrefillMultiplier final : public Multiplier {
     // Narrow tiles convert each weight more often, but may fill the last wave better.
     const Plan wide = plan<128>(count.bound), narrow = plan<88>(count.bound);
     static const int width = trial("TRY_WIDTH", 0), ahead = trial("TRY_AHEAD", 1);
+    static const int stagger = trial("TRY_STAGGER", 1);
     const Plan& best = (width ? width == 88 : narrow.cycles < wide.cycles) ? narrow : wide;
     if (stream_cycles(count.bound) < best.cycles) return few_rows_->multiply(x, count, epilogue);
     context_.launch(
         best.kernel,
         {dim3(best.schedule.blocks()), kPrefillThreads, best.shared_bytes, kClusterBlocks},
-        {weights_, x, count.live, best.schedule, epilogue, ahead});
+        {weights_, x, count.live, best.schedule, epilogue, ahead, stagger});
   }
 
  private:
@@ -54,7 +56,7 @@ class PrefillMultiplier final : public Multiplier {
   template <int N>
   Plan plan(int rows) const {
     static_assert(sizeof(PrefillMemory<N>) <= 227 * 1024);
-    constexpr int kUnitCycles = 16 * N + 400;
+    constexpr int kUnitCycles = 16 * N + 600;
     const TileSchedule schedule(units() / weights_.tile_units, 0, round_up(rows, 8), N,
                                 context_.card().multiprocessors);
     return {prefill_gemm_kernel<N>, sizeof(PrefillMemory<N>), schedule,

@@ -58,60 +58,72 @@ struct UnitRun {
   uint32_t units : 22;
 };
 
-// A slot for the even parts of units, and one for the odd. Two suffice, since a part is released as
-// soon as it is in registers. Each thread keeps a `parity`, at first zero, that these calls turn.
+// Room for four parts of the smallest type, or for two of any other. A part is released as soon as
+// it is in registers. Each thread counts its `uses` of parts from the start of the kernel.
 class WeightRing {
  public:
+  __host__ __device__ static constexpr bool holds_four(int header_bytes, int part_bytes) {
+    return 2 * header_bytes + 4 * part_bytes <= kBytes;
+  }
+
   __device__ void init() {
-    for (int slot = 0; slot < 2; ++slot) {
+    for (int slot = 0; slot < kSlots; ++slot) {
       full_[slot].init(1);
       empty_[slot].init(kTileWarps);
     }
   }
 
-  __device__ void fill(int& parity, const Segment& segment, const char* unit, UnitRun run) {
+  // Parts of two types lie in different places, so they must not share the ring.
+  __device__ void drain(unsigned uses) { await_release(uses - 1); }
+
+  __device__ void fill(unsigned& uses, const Segment& segment, const char* unit, UnitRun run) {
+    const int header_bytes = segment.header_bytes, part_bytes = segment.part_bytes;
 #pragma unroll 1
-    for (int part = 0; part < segment.parts; ++part) {
-      const int slot = part % 2;
-      const int bytes = segment.part_bytes + (part == 0 ? segment.header_bytes : 0);
-      empty_[slot].wait(parity ^ 1);
-      if (part == 0) run_ = run;
-      bulk_copy(slots_ + slot * kOddSlot, unit, bytes, full_[slot], Eviction::kNormal);
+    for (int part = 0; part < segment.parts; ++part, ++uses) {
+      const int bytes = part_bytes + (part == 0 ? header_bytes : 0);
+      await_release(uses - (holds_four(header_bytes, part_bytes) ? 4 : 2));
+      if (part == 0) runs_[uses / 2 % 2] = run;
+      bulk_copy(place(uses, part, header_bytes, part_bytes), unit, bytes, full_[uses % kSlots],
+                Eviction::kNormal);
       unit += bytes;
-      parity ^= slot;
     }
   }
 
   // The run that the next unit belongs to.
-  __device__ UnitRun next_run(int parity) {
-    full_[0].wait(parity);
-    return __builtin_bit_cast(UnitRun,
-                              __shfl_sync(kWholeWarp, __builtin_bit_cast(uint32_t, run_), 0));
+  __device__ UnitRun next_run(unsigned uses) {
+    full_[uses % kSlots].wait(uses / kSlots % 2);
+    return runs_[uses / 2 % 2];
   }
 
   // Part 0 also sets the header.
   template <class Format>
-  __device__ typename Format::Codes take(int& parity, int part, Header& header) {
-    static_assert(Format::kHeaderBytes + Format::kPartBytes <= kOddSlot);
-    const int slot = part % 2;
-    const char* from = slots_ + slot * kOddSlot;
-    full_[slot].wait(parity);
+  __device__ typename Format::Codes take(unsigned& uses, int part, Header& header) {
+    static_assert(Format::kHeaderBytes + 2 * Format::kPartBytes <= kBytes);
+    const char* from = place(uses, part, Format::kHeaderBytes, Format::kPartBytes);
+    full_[uses % kSlots].wait(uses / kSlots % 2);
     if (part == 0) header = Format::load_header(from, threadIdx.x);
     const auto codes =
         Format::load_codes(from + (part == 0 ? Format::kHeaderBytes : 0), threadIdx.x);
     fence_copy_engine();  // or the arrival could overtake a load in flight
     __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) empty_[slot].arrive();
-    parity ^= slot;
+    if (threadIdx.x % kWarpSize == 0) empty_[uses % kSlots].arrive();
+    ++uses;
     return codes;
   }
 
  private:
-  static constexpr int kOddSlot = Q8Format::kHeaderBytes + Q8Format::kPartBytes;
+  static constexpr int kSlots = 4, kBytes = 2 * Iq4XsFormat::kUnitBytes;
 
-  char slots_[Q8Format::kUnitBytes];
-  Barrier full_[2], empty_[2];
-  UnitRun run_;
+  __device__ char* place(unsigned use, int part, int header_bytes, int part_bytes) {
+    const int pair = holds_four(header_bytes, part_bytes) ? use / 2 % 2 : 0;
+    return parts_ + pair * (kBytes / 2) + part % 2 * (header_bytes + part_bytes);
+  }
+  // The four uses before the first count as released.
+  __device__ void await_release(unsigned use) { empty_[use % kSlots].wait(use / kSlots % 2); }
+
+  char parts_[kBytes];
+  Barrier full_[kSlots], empty_[kSlots];
+  UnitRun runs_[2];
 };
 
 }  // namespace lockstep::cuda
