@@ -37,8 +37,7 @@ class ByteMultiplier final : public Multiplier {
 
   void multiply(const OperandView& x, RowCount count, const Epilogue& epilogue) const override {
     const Prompts prompts = context_.prompts();
-    const bool of_step = count.live == RowCount::rows(context_).live;  // not so the head's rows
-    if (prompts.rows == 0 || !of_step) return other_rows_->multiply(x, count, epilogue);
+    if (prompts.rows == 0) return other_rows_->multiply(x, count, epilogue);
     // The replies go first, since their kernels write padding over the rows that follow them.
     context_.for_replies([&] { other_rows_->multiply(x, RowCount::rows(context_), epilogue); });
     multiply_prompts(x, prompts, epilogue);

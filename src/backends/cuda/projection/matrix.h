@@ -25,6 +25,9 @@ struct RowCount {
   }
 };
 
+// Whether --prefill-activations 8 applies to a matrix. If so, it multiplies only a step's own rows.
+enum class Arithmetic { kAny, kSixteenBits };
+
 // Parts of equal width, one below the other.
 class Matrix {
  public:
@@ -43,7 +46,8 @@ class Matrix {
 // Whether these parts take the tensor-core route.
 bool packs(const Routes& routes, std::span<const Tensor> parts);
 
-std::unique_ptr<Matrix> load_matrix(Context& context, std::span<const Tensor> parts);
+std::unique_ptr<Matrix> load_matrix(Context& context, std::span<const Tensor> parts,
+                                    Arithmetic arithmetic = Arithmetic::kAny);
 
 size_t matrix_bytes(const Routes& routes, const TensorInfo& part);
 

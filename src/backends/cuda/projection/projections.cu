@@ -149,9 +149,10 @@ bool packs(const Routes& routes, std::span<const Tensor> parts) {
   return segments <= PackedView::kMaxSegments && takes_packed(routes, parts[0]);
 }
 
-std::unique_ptr<Matrix> load_matrix(Context& context, std::span<const Tensor> parts) {
+std::unique_ptr<Matrix> load_matrix(Context& context, std::span<const Tensor> parts,
+                                    Arithmetic arithmetic) {
   if (!packs(context.routes(), parts)) return load_plain_matrix(context, parts);
-  return std::make_unique<PackedMatrix>(context, parts, PackedMatrix::Order::kStacked);
+  return std::make_unique<PackedMatrix>(context, parts, PackedMatrix::Order::kStacked, arithmetic);
 }
 
 size_t matrix_bytes(const Routes& routes, const TensorInfo& part) {

@@ -8,7 +8,8 @@ namespace {
 
 struct MatrixTable final : TokenTable {
   MatrixTable(Context& context, const Tensor& weights)
-      : matrix(load_matrix(context, {&weights, 1})), width(weights.columns) {}
+      : matrix(load_matrix(context, {&weights, 1}, Arithmetic::kSixteenBits)),
+        width(weights.columns) {}
 
   std::unique_ptr<Matrix> matrix;
   int width;
