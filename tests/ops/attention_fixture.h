@@ -77,8 +77,7 @@ class Layer {
 
   // A chain stays in its pages as it is, so no reply needs to name its accepted drafts.
   void step(std::vector<Piece> pieces) {
-    std::ranges::stable_partition(pieces,
-                                  [](const Piece& piece) { return piece.sequence->replies; });
+    std::ranges::partition(pieces, [](const Piece& piece) { return piece.sequence->replies; });
     Step step;
     std::vector<float> inputs;
     const int width = shape_.input_width();

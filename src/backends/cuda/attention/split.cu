@@ -67,9 +67,10 @@ __global__ void __launch_bounds__((2 + kPanelColumns) * kWarpSize, 3)
 #endif
 }
 
-// Blocks: teams, then the shares of the tiles. In decoding, two fit beside a block of the GEMM.
+// Blocks: teams, then the shares of the tiles. In Q8's decoding, two fit beside a GEMM's block.
 template <class Page, Lanes kLanes>
 __global__ void __maxnreg__(kLanes != Lanes::kSingleRows ? 255
+                            : Page::kRotated             ? 128
                             : Page::kQ8                  ? 112
                                                          : 184)
     walk_segments(LayerView layer, Partials partials, Teams teams, Division division,
