@@ -29,7 +29,8 @@ foreach(shape IN LISTS LOCKSTEP_SIDECAR_SHAPES)
   if(NOT shape MATCHES "^([1-9][0-9]*)/([1-9][0-9]*)x([1-9][0-9]*)$")
     message(FATAL_ERROR "LOCKSTEP_SIDECAR_SHAPES has \"${shape}\", which is not like 24/4x256")
   endif()
-  string(APPEND shapes "{${CMAKE_MATCH_1},${CMAKE_MATCH_2},${CMAKE_MATCH_3}},")
+  # The spaces make CMake quote the braces, which bash would expand.
+  string(APPEND shapes "{${CMAKE_MATCH_1}, ${CMAKE_MATCH_2}, ${CMAKE_MATCH_3}},")
 endforeach()
 
 lockstep_sources(sources src/sidecar/cudnn)
