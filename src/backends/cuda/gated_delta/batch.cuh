@@ -1,4 +1,4 @@
-// Some rows of a lane in shared memory, and all that the route "fused-gdn" does to them before and
+// The rows of a reply in shared memory, and all that the route "fused-gdn" does to them before and
 // after the recurrence.
 #pragma once
 
@@ -68,6 +68,7 @@ class Channels {
 #pragma unroll 1
     for (int row = 0; row < count; ++row) {
       const float* inputs = in.row(first_row + row);
+#pragma unroll
       for (int c = 0; c < 2; ++c) copy_async(&at(kPast + row, c), inputs + columns_[c]);
     }
     if (const int row = batch_.gate_row(); row >= 0 && row < count) {
@@ -79,12 +80,11 @@ class Channels {
     __pipeline_wait_prior(0);
   }
 
-  // Convolution and SiLU. With a log, the rows after the first are drafts; all others enter the
-  // history. It works in place, so it goes backwards: a row needs its ancestors' inputs.
+  // Convolution and SiLU. The first row enters the history, and the drafts the log.
+  // It works in place, so it goes backwards: a row needs its ancestors' inputs.
   __device__ void activate(int count, Transition* log) const {
-    const int committed = log ? 1 : count;
-    const float3 first = history(0, committed);
-    const float3 second = history(1, committed);
+    const float3 first = history(0, 1);
+    const float3 second = history(1, 1);
 #pragma unroll 1
     for (int last = count - 1; last >= 0; last -= kGroup) activate_group(last, log);
     set_history(0, first);
@@ -135,7 +135,7 @@ class Channels {
       const int row = last - i;
       for (int c = 0; c < 2; ++c) {
         if (row >= 0) at(kPast + row, c) = results[i][c];
-        if (row > 0 && log && convolves(c)) log[row - 1].inputs[part(c)][index()] = inputs[i][c];
+        if (row > 0 && convolves(c)) log[row - 1].inputs[part(c)][index()] = inputs[i][c];
       }
     }
   }

@@ -1,6 +1,6 @@
-// The route "fused-gdn". While the previous kernel still runs, a block loads its head's state into
-// registers and replays the accepted drafts. Then it takes the lane's rows in batches, of which a
-// reply is one. Each batch passes four stages:
+// The route "fused-gdn", for replies. A block takes a value head (x) of a lane (y). While the
+// previous kernel still runs, it loads the head's state into registers and replays the accepted
+// drafts. Then the lane's rows pass four stages as one batch:
 //
 //   activate   a thread for two channels    convolution and SiLU, in place
 //   measure    a warp for a row             the norms of q and k, k.q, and the gates
@@ -14,9 +14,6 @@
 
 namespace lockstep::cuda::gated_delta {
 namespace {
-
-// The most that a step's lanes bring. Each has its kernel, in which the rest compiles to nothing.
-enum class Work { kSingleRows, kDrafts, kChunks };
 
 template <int kRows>
 __device__ void probe(const State& state, Batch<kRows>& batch, int row) {
@@ -70,11 +67,11 @@ __device__ void walk(State& state, Batch<kMaxTreeRows>& batch, const Move* moves
   }
 }
 
-// Two blocks fit on a multiprocessor, or one beside a projection's.
-template <Work kWork>
+// Two blocks fit on a multiprocessor, or one beside a projection's. Without kTrees, no lane has
+// drafts or names accepted ones.
+template <bool kTrees>
 __global__ void __launch_bounds__(kThreads, 2)
     fused_kernel(Layer layer, DeviceStep step, RowsView in, OperandView out) {
-  constexpr bool kTrees = kWork != Work::kSingleRows;
   constexpr int kRows = kTrees ? kMaxTreeRows : 1;
   __shared__ Batch<kRows> batch;
   __shared__ Itinerary itinerary;
@@ -83,7 +80,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const DeviceLane lane = step.lanes[blockIdx.y];
   const int head = blockIdx.x;
   const int rows = kTrees ? lane.rows : 1;
-  const bool drafts = lane.replying && rows > 1;
+  const bool drafts = rows > 1;
   const RowSet accepted = kTrees && lane.position > 0 ? lane.accepted : 0;
   HeadMemory& memory = layer.memory(lane.slot, head);
   Transition* const log = drafts ? layer.log(lane.slot, head) : nullptr;
@@ -96,30 +93,26 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (threadIdx.x < kSize) copy_async(&batch.gain[threadIdx.x], &layer.gain[threadIdx.x]);
   if constexpr (kTrees) {
     const Tree tree = drafts ? lane.tree : Tree{};
-    if (threadIdx.x < kWarp) itinerary.plan(tree, min(rows, kRows), drafts);
+    if (threadIdx.x < kWarp) itinerary.plan(tree, rows);
     if (const int row = batch.gate_row(); row >= 0) batch.windows[row] = window_of(tree, row);
     if (accepted != 0) replay(state, batch, layer.log(lane.slot, head), accepted);
     __syncthreads();
   }
   await_previous_kernel();
 
-  for (int done = 0; done < (kWork == Work::kChunks ? rows : 1); done += kRows) {
-    const int count = min(rows - done, kRows);
-    if (done > 0) __syncthreads();
-    channels.fetch(layer, in, lane.first_row + done, count);
-    channels.activate(count, log);
-    __syncthreads();
-    measure(batch, count);
-    __syncthreads();
-    if constexpr (kTrees) {
-      walk(state, batch, itinerary.moves, drafts ? itinerary.length : 2 * count, memory);
-    } else {
-      probe(state, batch, 0);
-      apply(state, batch, 0);
-    }
-    __syncthreads();
-    emit(batch, lane.first_row + done, count, layer.epsilon, log, out);
+  channels.fetch(layer, in, lane.first_row, rows);
+  channels.activate(rows, log);
+  __syncthreads();
+  measure(batch, rows);
+  __syncthreads();
+  if constexpr (kTrees) {
+    walk(state, batch, itinerary.moves, itinerary.length, memory);
+  } else {
+    probe(state, batch, 0);
+    apply(state, batch, 0);
   }
+  __syncthreads();
+  emit(batch, lane.first_row, rows, layer.epsilon, log, out);
   if (!drafts) state.save(memory);
   channels.save(memory);
 }
@@ -128,10 +121,9 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 void launch_fused(Context& context, const Layer& layer, RowsView in, const OperandView& out) {
   const StepBounds& bounds = context.bounds();
-  const auto kernel = bounds.prompts  ? fused_kernel<Work::kChunks>
-                      : bounds.drafts ? fused_kernel<Work::kDrafts>
-                                      : fused_kernel<Work::kSingleRows>;
-  context.launch(kernel, grid(context, layer, kThreads), layer, context.step(), in, out);
+  const auto kernel = bounds.drafts ? fused_kernel<true> : fused_kernel<false>;
+  context.launch(kernel, {dim3(layer.shape.value_heads, bounds.lanes), dim3(kThreads)}, layer,
+                 context.step(), in, out);
 }
 
 }  // namespace lockstep::cuda::gated_delta

@@ -1,5 +1,5 @@
 // The Gated DeltaNet op, and its portable kernel.
-#include "backends/cuda/gated_delta/layer.cuh"
+#include "backends/cuda/gated_delta/chunked.cuh"
 #include "backends/cuda/ops.h"
 #include "backends/cuda/overlap.cuh"
 
@@ -7,8 +7,7 @@ namespace lockstep::cuda {
 namespace gated_delta {
 namespace {
 
-// A thread's part of a head: one channel of each part, and one column of the state, which lies as
-// [key][value].
+// A thread's part of a head: one channel of each part, and one column of the state.
 struct Column {
   float state[kSize]{};
   float3 past[kZ]{};
@@ -17,7 +16,7 @@ struct Column {
   __device__ void load(const Layer& layer, int slot, RowSet path) {
     const HeadMemory& memory = layer.memory(slot, blockIdx.x);
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) state[i] = memory.state[i * kSize + threadIdx.x];
+    for (int i = 0; i < kSize; ++i) state[i] = memory.state[HeadMemory::place(i, threadIdx.x)];
 #pragma unroll
     for (int part = 0; part < kZ; ++part) {
       const auto inputs = layer.history(slot, blockIdx.x, path, part);
@@ -31,7 +30,7 @@ struct Column {
 
   __device__ void save(HeadMemory& memory) const {
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) memory.state[i * kSize + threadIdx.x] = state[i];
+    for (int i = 0; i < kSize; ++i) memory.state[HeadMemory::place(i, threadIdx.x)] = state[i];
 #pragma unroll
     for (int part = 0; part < kZ; ++part) memory.set_history(part, threadIdx.x, past[part]);
   }
@@ -49,13 +48,14 @@ struct Column {
   }
 };
 
+// A block takes a value head (x) of a lane (y).
 __global__ void __launch_bounds__(kSize)
-    portable_kernel(Layer layer, DeviceStep step, RowsView in, OperandView out) {
+    portable_kernel(Layer layer, DeviceStep step, int first_lane, RowsView in, OperandView out) {
   __shared__ float q[kSize], k[kSize], outputs[kSize];
   allow_next_kernel();
   await_previous_kernel();
-  if (blockIdx.y >= step.counts->lanes) return;
-  const DeviceLane lane = step.lanes[blockIdx.y];
+  if (first_lane + blockIdx.y >= step.counts->lanes) return;
+  const DeviceLane lane = step.lanes[first_lane + blockIdx.y];
   const int head = blockIdx.x;
   const int index = threadIdx.x;
 
@@ -127,24 +127,45 @@ class DeviceGatedDelta final : public GatedDelta {
                .epsilon = spec.norm.epsilon,
                .memories = memories_.data(),
                .logs = logs_.data(),
-               .drafts = context.capacity().drafts} {}
-
-  std::string_view route() const override {
-    return fused_ ? Routes::name(Route::kFusedGdn) : kPortableRoute;
+               .drafts = context.capacity().drafts} {
+    route_ = fused_ ? Routes::name(Route::kFusedGdn) : kPortableRoute;
+    if (context.routes().admits(Route::kChunkedGdn, spec.shape)) {
+      chunked_ = &context.shared<ChunkedPrompts>();
+      chunked_->reserve(spec.shape, context.capacity());
+      route_.append(" + ").append(Routes::name(Route::kChunkedGdn));
+    }
   }
 
+  std::string_view route() const override { return route_; }
+
   void run(const Step& /*step*/, const Rows& in, Operand& out) override {
-    if (fused_) {
-      launch_fused(context_, layer_, view(in), view_to_fill(out));
+    const OperandView filled = view_to_fill(out);
+    context_.for_replies([&] {
+      if (fused_) {
+        launch_fused(context_, layer_, view(in), filled);
+      } else {
+        launch_portable(0, context_.bounds().lanes, view(in), filled);
+      }
+    });
+    const Prompts prompts = context_.prompts();
+    if (prompts.lanes.empty()) return;
+    if (chunked_) {
+      chunked_->run(context_, layer_, view(in), filled);
     } else {
-      context_.launch(portable_kernel, grid(context_, layer_, kSize), layer_, context_.step(),
-                      view(in), view_to_fill(out));
+      launch_portable(prompts.first_lane, static_cast<int>(prompts.lanes.size()), view(in), filled);
     }
   }
 
  private:
+  void launch_portable(int first_lane, int lanes, RowsView in, const OperandView& out) {
+    context_.launch(portable_kernel, {dim3(layer_.shape.value_heads, lanes), dim3(kSize)}, layer_,
+                    context_.step(), first_lane, in, out);
+  }
+
   Context& context_;
   bool fused_;
+  ChunkedPrompts* chunked_ = nullptr;
+  std::string route_;
   DeviceArray<float> conv_;
   DeviceArray<float> decay_;
   DeviceArray<float> decay_bias_;

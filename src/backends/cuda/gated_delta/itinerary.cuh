@@ -22,28 +22,27 @@ class Move {
 
 // The state goes to each parent in turn, and all its children are probed there. So a draft without
 // children is never applied, and only a parent on another branch needs the state restored.
-// With drafts, the state is saved after the first row. Without, the tree is a chain, every row is
-// applied, and the first 2 n moves serve for n rows.
+// With drafts, the state is saved after the first row. Without, that row is probed and applied.
 struct Itinerary {
   // Row r is probed once, and as a parent takes at most r + 2 moves more. One more may be read.
   Move moves[kMaxTreeRows * (kMaxTreeRows + 5) / 2 + 1];
   int length;
 
   // By the block's first warp. Each thread writes the moves of one parent.
-  __device__ void plan(Tree tree, int rows, bool drafts) {
+  __device__ void plan(Tree tree, int rows) {
     const int row = threadIdx.x;
     RowSet children = 0;
 #pragma unroll
     for (int child = 1; child < kMaxTreeRows; ++child) {
       if (child < rows && tree.parent(child) == row) children |= RowSet{1} << child;
     }
-    const bool visited = drafts ? children != 0 : row < rows;
+    const bool visited = children != 0 || row == 0;
     const RowSet path = visited ? tree.path(row) | 1 : 0;
     const RowSet earlier = __ballot_sync(~0U, visited) & ((RowSet{1} << row) - 1);
     const RowSet previous = __shfl_sync(~0U, path, last_of(earlier | 1));
     const RowSet held = row == 0 ? 0 : previous;
     const bool restores = visited && (held & ~path) != 0;
-    const bool saves = drafts && row == 0;
+    const bool saves = rows > 1 && row == 0;
     const RowSet missing = path & ~(restores ? 1 : held);
 
     Move* next = moves + 1 + sum_before(restores + __popc(missing) + saves + __popc(children));

@@ -1,4 +1,4 @@
-// What the Gated DeltaNet kernels share. Each gives one block to a value head of a lane.
+// What the Gated DeltaNet kernels share.
 #pragma once
 
 #include <array>
@@ -17,8 +17,15 @@ enum Part { kQ, kK, kV, kZ, kParts };
 
 // What a slot keeps for one value head.
 struct alignas(16) HeadMemory {
-  float state[kSize * kSize];       // in the kernel's own order
+  float state[kSize * kSize];       // at place(key, value)
   float history[kZ][kPast][kSize];  // oldest first
+
+  // The order in which the threads of "fused-gdn" hold the state (state.cuh).
+  __device__ static constexpr int place(int key, int value) {
+    const int share = key >> 2 & 7;
+    const int thread = (value >> 4) * 32 + share * 4 + (value >> 2 & 3);
+    return ((key >> 5) * 4 + (key & 3)) * 8 * kSize + thread * 4 + ((value ^ share) & 3);
+  }
 
   __device__ void set_history(int part, int index, float3 past) {
     history[part][0][index] = past.x;
@@ -147,11 +154,7 @@ struct alignas(16) Update {
   }
 };
 
-// One block for each head (x) of each lane (y).
-inline Grid grid(const Context& context, const Layer& layer, int threads) {
-  return {dim3(layer.shape.value_heads, context.bounds().lanes), dim3(threads)};
-}
-
+// For a step of replies.
 void launch_fused(Context& context, const Layer& layer, RowsView in, const OperandView& out);
 
 }  // namespace lockstep::cuda::gated_delta

@@ -27,7 +27,8 @@ __device__ inline float add_across(float mine, float theirs, int mask) {
 //
 // With s = t / 4 % 8, thread t has the keys of quads s, 8 + s and so on, and the values of quad
 // 4 (t / 32) + t % 4. It holds value j ^ s % 4 of that quad in place j, which lets one shuffle
-// serve several values' sums. In memory, the threads' n-th keys lie side by side.
+// serve several values' sums. In memory, the threads' n-th keys lie side by side, which
+// HeadMemory::place spells out for the other kernels.
 class State {
  public:
   // At a step's start. The lines are not worth keeping in the cache.
