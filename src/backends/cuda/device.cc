@@ -6,6 +6,7 @@
 #include "backends/cuda/program.h"
 #include "backends/cuda/projection/matrix.h"
 #include "base/error.h"
+#include "sidecar/sessions.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -114,7 +115,10 @@ class CudaDevice final : public Device {
   // Kernels' code, graphs, staging while loading, partial sums, and the rounding of allocations
   // take a fixed allowance.
   size_t overhead_bytes(const Capacity& capacity) const override {
-    return (size_t{384} << 20) + attention_scratch_bytes(capacity);
+    const DeviceOptions& options = routes_.options();
+    const size_t converted_weights = options.prefill_activations == 8 ? size_t{192} << 20 : 0;
+    return (size_t{384} << 20) + converted_weights + attention_scratch_bytes(capacity) +
+           sidecar::device_bytes(options.attention_sidecar, capacity);
   }
 
   double measure_bandwidth() override { return measure_read_bandwidth(card_); }

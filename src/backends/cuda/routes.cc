@@ -30,14 +30,9 @@ bool has_27b_columns(const Problem& problem) {
   return columns == 5120 || columns == 6144 || columns == 17408;
 }
 
-bool has_flash_heads(const Problem& problem) {
+bool has_tiled_heads(const Problem& problem) {
   const int size = std::get<AttentionShape>(problem).head_size;
   return size == 64 || size == 128 || size == 256;
-}
-
-bool has_tiled_heads(const Problem& problem) {
-  const auto& shape = std::get<AttentionShape>(problem);
-  return has_flash_heads(problem) && shape.query_heads / shape.kv_heads <= 8;
 }
 
 bool has_drafter_heads(const Problem& problem) {
@@ -62,7 +57,7 @@ constexpr std::array kTable{
     Entry{Route::kSplitAttention, "split-attention",
           "attention split over the keys, on tensor cores (sm_80)", from<800>, has_tiled_heads},
     Entry{Route::kFlashAttention, "flash-attention", "a prompt's attention, with wgmma (sm_90a)",
-          hopper, has_flash_heads},
+          hopper, has_tiled_heads},
     Entry{Route::kBlockAttention, "block-attention",
           "a block drafter's attention, on tensor cores (sm_80)", from<800>, has_drafter_heads},
     Entry{Route::kOverlap, "overlap", "a kernel starts before the last one ends (sm_90)", from<900>,

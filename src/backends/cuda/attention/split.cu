@@ -257,8 +257,10 @@ std::unique_ptr<Attention> make_split_attention(Context& context, const Attentio
 
 size_t attention_scratch_bytes(const Capacity& capacity) {
   using namespace attention;
-  return kSplitScratchBytes +
-         capacity.rows * (slot_bytes(128, kMaxHeadSize) + row_scratch_bytes(128, kMaxHeadSize));
+  // The flash route takes less than the walkers for a prompt's row, but has a slab of its own.
+  const size_t rows = capacity.rows + std::min(capacity.rows, capacity.slots * kMaxTreeRows);
+  return kSplitScratchBytes + (size_t{66} << 20) +
+         rows * (slot_bytes(128, kMaxHeadSize) + row_scratch_bytes(128, kMaxHeadSize));
 }
 
 }  // namespace lockstep::cuda

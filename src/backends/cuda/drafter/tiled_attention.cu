@@ -111,13 +111,10 @@ class Tile {
         const int key = i + warp_index();
         const int entry = start + key < layer_.tokens ? start + key : start + key - layer_.tokens;
         const uint32_t to = shared_address(&shared_.stages[buffer][key]) + lane_index() * 16;
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to),
-                     "l"(__cvta_generic_to_global(ring + size_t(entry) * 2 * kHeadSize)),
-                     "r"(first + key < end_ ? 16 : 0)
-                     : "memory");
+        start_copy(to, ring + size_t(entry) * 2 * kHeadSize, first + key < end_ ? 16 : 0);
       }
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
   }
 
   // Brings two stages into L2, half an entry for each thread.
@@ -198,7 +195,7 @@ class Tile {
     }
     for (int first = begin_, buffer = 0; first < end_; first += kStageKeys) {
       // After the barrier this stage is complete, and no warp reads the buffer before it.
-      asm volatile("cp.async.wait_group 1;" ::: "memory");
+      await_copies<1>();
       __syncthreads();
       request(first + 2 * kStageKeys, buffer == 0 ? kBuffers - 1 : buffer - 1);
       const int start = first + run * kRun;

@@ -156,13 +156,6 @@ class WarpAttention {
   // Below any score, but finite, so that a query that has seen nothing yet computes no NaN.
   static constexpr float kLowest = -1e30F;
 
-  __device__ static void load_transposed(uint32_t (&out)[4], uint32_t address) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-                 : "r"(address)
-                 : "memory");
-  }
-
   // Turns scores into weights, under the running softmax.
   __device__ void weigh(int side, float (&scores)[4]) {
     float top = fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]));
