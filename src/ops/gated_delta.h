@@ -19,8 +19,8 @@
 // A prompt may be taken 64 rows at a time, as products of matrices. Their sums and the S that is
 // kept stay FP32. Their factors may be rounded to 11 bits: q, k, v, a copy of S, the rows' weights
 // on one another, what each row adds to S, and also S^T q. Errors are then relative to the largest
-// values among those 64 rows and in the S before them. Over many rows they come to less than 0.15%
-// of the outputs, or 0.5% if the keys are all alike, and later rows inherit them through S.
+// values among those 64 rows and in the S before them. Over many random rows they come to less than
+// 0.15% of the outputs, or 0.5% if the keys are all alike, and later rows inherit them through S.
 #pragma once
 
 #include <vector>

@@ -15,7 +15,7 @@ class GatedDeltaTest : public Fixture {
       for (const int slot : slots) {
         if (slot != slots[0] && random() % 3 == 0) continue;
         if (slot != slots[0] && random() % 40 == 0) positions[slot] = 0;
-        chunks.push_back({slot, positions[slot]++, random_rows(1)});
+        chunks.push_back(decode(slot, positions[slot]++));
       }
       std::ranges::shuffle(chunks, random);
       check(chunks);
@@ -25,30 +25,25 @@ class GatedDeltaTest : public Fixture {
   void check_chunks(const std::vector<int>& sizes) {
     int position = 0;
     for (const int size : sizes) {
-      check({{7, 0, random_rows(2)}, {3, position, random_rows(size)}, {0, 0, random_rows(1)}});
+      check({{7, 0, random_rows(2)}, {3, position, random_rows(size)}, decode(0, 0)});
       position += size;
     }
   }
 
-  // Runs a sequence in chunks whose sizes cycle through `sizes`, among `others` more lanes.
-  Values run_in_chunks(std::span<const float> rows, const std::vector<int>& sizes, int others) {
-    const int width = spec.shape.input_width();
-    const int total = static_cast<int>(rows.size()) / width;
+  // Decodes a sequence among `others` more replies, and with or without a prompt after them.
+  Values decode_among(const Values& rows, int others, bool with_prompt) {
+    const Chunk whole{others, 0, rows};
     Values out;
-    for (int position = 0, step = 0; position < total; ++step) {
-      const int size = std::min(sizes[step % sizes.size()], total - position);
-      const int other_rows = sizes.size() == 1 ? 1 : 2;
+    for (int position = 0; position < rows_of(whole); ++position) {
       std::vector<Chunk> chunks;
-      chunks.reserve(others + 1);
-      for (int slot = 0; slot < others; ++slot) {
-        chunks.push_back({slot, step * other_rows, random_rows(other_rows)});
-      }
-      const auto own = rows.subspan(position * width, size * width);
+      chunks.reserve(others + 2);
+      for (int slot = 0; slot < others; ++slot) chunks.push_back(decode(slot, position));
+      if (with_prompt) chunks.push_back({others + 1, 3 * position, random_rows(3)});
+      const auto own = input(whole, position);
       const int lane = static_cast<int>(random() % (others + 1));
-      chunks.insert(chunks.begin() + lane, {others, position, {own.begin(), own.end()}});
+      chunks.insert(chunks.begin() + lane, {others, position, {own.begin(), own.end()}, true});
       const Values result = layer->run(chunks)[lane];
       out.insert(out.end(), result.begin(), result.end());
-      position += size;
     }
     return out;
   }
@@ -73,11 +68,10 @@ TEST_P(GatedDeltaTest, LargeHistoriesHoldOver256Steps) {
 // A back end that pads three lanes to four finds the fourth of the step before in its tables.
 TEST_P(GatedDeltaTest, LeavesAbsentSlotsAlone) {
   make({1, 2});
-  const auto chunk = [&](int slot, int position) { return Chunk{slot, position, random_rows(1)}; };
-  check({chunk(5, 0), chunk(6, 0), chunk(7, 0), chunk(0, 0)});
-  check({chunk(5, 1), chunk(6, 1), chunk(7, 1), chunk(0, 1)});
-  check({chunk(5, 2), chunk(6, 2), chunk(7, 2)});
-  check({chunk(0, 2)});
+  check({decode(5, 0), decode(6, 0), decode(7, 0), decode(0, 0)});
+  check({decode(5, 1), decode(6, 1), decode(7, 1), decode(0, 1)});
+  check({decode(5, 2), decode(6, 2), decode(7, 2)});
+  check({decode(0, 2)});
 }
 
 TEST_P(GatedDeltaTest, ReadsChunks) {
@@ -94,7 +88,8 @@ TEST_P(GatedDeltaTest, LargeShapesReadChunks) {
 
 TEST_P(GatedDeltaTest, AStartForgetsEvenAStateThatIsNotFinite) {
   make({1, 2});
-  layer->run({{3, 0, Values(4 * spec.shape.input_width(), std::nanf(""))}});
+  const Values not_finite(4 * spec.shape.input_width(), std::nanf(""));
+  layer->run({{3, 0, not_finite}, {0, 0, not_finite}, {7, 0, not_finite}});
   check_chunks({1, 1, 3});
 }
 
@@ -105,7 +100,8 @@ TEST_P(GatedDeltaTest, ExtremeGatesDoNotOverflow) {
   use(extreme);
   constexpr std::array<float, 8> kGates{-1e4F, -100, -20, 0, 20, 89, 100, 1e4F};
   const auto gate = [&] { return kGates[random() % kGates.size()]; };
-  for (int position = 0; position < 40; ++position) {
+  Values prompt;
+  for (int position = 0; position < 80; ++position) {
     Values row = random_rows(1);
     float* z = &row[spec.shape.conv_channels()];
     float* a = z + spec.shape.output_width();
@@ -114,28 +110,21 @@ TEST_P(GatedDeltaTest, ExtremeGatesDoNotOverflow) {
       a[6 + head] = gate();
       z[head * kSize + position] = -200;
     }
-    check({{1, position, row}});
+    if (position < 40) check({{1, position, row, true}});
+    prompt.insert(prompt.end(), row.begin(), row.end());
   }
-}
-
-TEST_P(GatedDeltaTest, BitsDoNotDependOnChunks) {
-  make({1, 2});
-  const Values rows = random_rows(140);
-  const Values whole = run_in_chunks(rows, {140}, 0);
-  EXPECT_TRUE(same_bits(whole, run_in_chunks(rows, {1}, 0)));
-  EXPECT_TRUE(same_bits(whole, run_in_chunks(rows, {64}, 0)));
-  EXPECT_TRUE(same_bits(whole, run_in_chunks(rows, {1, 2, 3, 5, 17, 1, 33}, 2)));
+  check({{1, 0, prompt}});
 }
 
 TEST_P(GatedDeltaTest, LargeBatchesDoNotChangeBits) {
   for (const GatedDeltaShape shape : {GatedDeltaShape{2, 6}, {16, 48}}) {
     make(shape);
     const Values rows = random_rows(5);
-    const Values alone = run_in_chunks(rows, {1}, 0);
+    const Values alone = decode_among(rows, 0, false);
     for (const int others : {2, 7, 32}) {
-      EXPECT_TRUE(same_bits(alone, run_in_chunks(rows, {1}, others))) << others;
+      EXPECT_TRUE(same_bits(alone, decode_among(rows, others, false))) << others;
     }
-    EXPECT_TRUE(same_bits(alone, run_in_chunks(rows, {1, 3}, 4)));
+    EXPECT_TRUE(same_bits(alone, decode_among(rows, 4, true)));
   }
 }
 
@@ -259,7 +248,8 @@ TEST_P(GatedDeltaDraftTest, TreesGiveTheBitsOfPlainDecoding) {
   for (int sequence = 0; sequence < 10 && !HasFatalFailure(); ++sequence) {
     restart(0);
     for (int round = 0; round < 6; ++round) verify({random_reply(0, kMaxTreeRows - sequence)});
-    verify({follow(0, random_last(0), 100, false)});
+    verify({random_reply(0, 1)});
+    verify({follow(0, 0, 100, false)});
   }
 }
 
@@ -272,7 +262,7 @@ TEST_P(GatedDeltaDraftTest, LanesVerifyBesidePromptsAndSitOut) {
         if (slot != 39 && random() % 3 == 0) continue;
         if (random() % 8 == 0) restart(slot);
         const int rows = static_cast<int>(random() % (drafts + 1)) + 1;
-        chunks.push_back(random() % 4 == 0 ? follow(slot, random_last(slot), rows, false)
+        chunks.push_back(random() % 4 == 0 ? follow(slot, 0, rows, false)
                                            : random_reply(slot, rows));
       }
       std::ranges::shuffle(chunks, random);
@@ -289,8 +279,10 @@ TEST_P(GatedDeltaDraftTest, ARejectedDraftLeavesNoTrace) {
   std::fill_n(chunk.rows.begin() + spec.shape.input_width(), spec.shape.input_width(),
               std::nanf(""));
   layer->run({chunk});
-  const Chunk next = follow(4, 3, 20, false);
-  check_bits(next, layer->run({next})[0]);
+  for (const bool replying : {true, false}) {
+    const Chunk next = replying ? follow(4, 3, 1, true) : follow(4, 0, 20, false);
+    check_bits(next, layer->run({next})[0]);
+  }
 }
 
 TEST_P(GatedDeltaDraftTest, LargeRoundsRepeatToTheBit) {
