@@ -64,6 +64,11 @@ void refuse_other_maths(const Architecture& architecture, const Metadata& config
   }
 }
 
+// Older files name the key `type`.
+std::string rope_type(const Metadata& rope, std::string_view fallback) {
+  return rope.string("rope_type", rope.string("type", fallback));
+}
+
 // The factor by which Llama 3 divides each rotary frequency.
 Tensor llama3_frequency_divisors(const Metadata& rope, double base, int64_t rotary) {
   const double factor = positive(rope, "factor");
@@ -130,7 +135,8 @@ class Converter {
     set("rope.freq_base", base);
     set("rope.dimension_count", rotary);
 
-    const std::string type = rope.string("rope_type", rope.string("type", "default"));
+    const std::string type =
+        rope_type(section(config_, "rope_scaling"), rope_type(rope, "default"));
     if (architecture_.drafter && type != "default") {
       fail("rope_type = {} is not supported in a drafter", quote(type));
     }
@@ -140,8 +146,26 @@ class Converter {
     } else if (type == "linear") {
       set("rope.scaling.type", type);
       set("rope.scaling.factor", positive(rope, "factor"));
+    } else if (type == "yarn") {
+      convert_yarn(rope);
     } else if (type != "default") {
       fail("rope_type = {} is not supported", quote(type));
+    }
+  }
+
+  void convert_yarn(const Metadata& rope) {
+    for (const char* key : {"truncate", "extrapolation_factor", "attn_factor", "mscale"}) {
+      require(rope, key, 1);
+    }
+    require(rope, "mscale_all_dim", 0);
+    set("rope.scaling.type", std::string("yarn"));
+    set("rope.scaling.factor", positive(rope, "factor"));
+    set("rope.scaling.original_context_length",
+        rope.integer("original_max_position_embeddings", rope.integer("max_position_embeddings")));
+    for (const auto& [from, to] : {std::pair{"attention_factor", "rope.scaling.yarn_attn_factor"},
+                                   {"beta_fast", "rope.scaling.yarn_beta_fast"},
+                                   {"beta_slow", "rope.scaling.yarn_beta_slow"}}) {
+      if (rope.has(from)) set(to, positive(rope, from));
     }
   }
 

@@ -1,6 +1,8 @@
 #include "models/config.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numbers>
 
 #include "base/error.h"
 #include "formats/architectures.h"
@@ -12,7 +14,6 @@ namespace {
 
 constexpr int kMaxPredictionBlocks = 16;
 constexpr int kMaxVocabulary = 1 << 21;
-constexpr int kMaxContext = 1 << 24;  // positions are exact in FP32
 
 int read_vocabulary(const Checkpoint& checkpoint) {
   const auto table = checkpoint.tensors().find(Layout::kTable);
@@ -61,7 +62,34 @@ void refuse_other_maths(const Keys& keys, int context) {
   }
 }
 
+// A configuration that turns YaRN on often keeps the context that the model was trained for.
+int read_context(const Keys& keys, const Rotation& rotation) {
+  const int stated = keys.integer("context_length", 1, kMaxContext);
+  if (!rotation.yarn) return stated;
+  const double stretched = rotation.slowdown * rotation.yarn->trained_context;
+  return static_cast<int>(std::clamp<double>(stretched, stated, kMaxContext));
+}
+
+// How much of the slowdown a pair takes, from 0 to 1.
+double slowed_share(const Rotation& rotation, const Yarn& yarn, int pair) {
+  const auto pair_that_makes = [&](double turns) {
+    return rotation.pairs * std::log(yarn.trained_context / (2 * std::numbers::pi * turns)) /
+           std::log(rotation.base);
+  };
+  const double first = std::max(std::floor(pair_that_makes(yarn.fast_turns)), 0.0);
+  const double last =
+      std::min(std::ceil(pair_that_makes(yarn.slow_turns)), 2.0 * rotation.pairs - 1);
+  if (last == first) return pair > first ? 1 : 0;
+  return std::clamp((pair - first) / (last - first), 0.0, 1.0);
+}
+
 }  // namespace
+
+double Rotation::frequency(int pair) const {
+  const double unscaled = std::pow(base, -static_cast<double>(pair) / pairs);
+  const double share = yarn ? slowed_share(*this, *yarn, pair) : 1;
+  return unscaled * (1 - share) + unscaled / slowdown * share;
+}
 
 int ModelConfig::count(Mixer mixer) const {
   return static_cast<int>(std::ranges::count(layers, mixer));
@@ -70,6 +98,7 @@ int ModelConfig::count(Mixer mixer) const {
 AttentionShape ModelConfig::attention_with(KvFormat format) const {
   AttentionShape shape = attention;
   shape.format = format;
+  check_format(shape);
   return shape;
 }
 
@@ -89,7 +118,7 @@ ModelConfig read_config(const Checkpoint& checkpoint) {
   const int vocabulary = read_vocabulary(checkpoint);
   ModelConfig config = read_layer_sizes(keys, family);
   config.vocabulary = vocabulary;
-  config.context = keys.integer("context_length", 1, kMaxContext);
+  config.context = read_context(keys, config.rotation);
   refuse_other_maths(keys, config.context);
 
   const int blocks = keys.integer("block_count", 1, kMaxLayers);

@@ -1,6 +1,7 @@
 // What kind of model a checkpoint holds, and its sizes.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,12 +14,23 @@ namespace lockstep {
 // What lets the rows of a layer see earlier ones.
 enum class Mixer { kAttention, kGatedDelta };
 
-// Pair i of a head turns by position x base^(-i / pairs) / slowdown.
+// YaRN spares the pairs that turn often within the context that a model was trained for.
+struct Yarn {
+  int trained_context = 0;
+  double fast_turns = 0;  // a pair that turns more often keeps its frequency
+  double slow_turns = 0;  // one that turns less often takes the whole slowdown
+};
+
+// Pair i of a head turns by position x base^(-i / pairs) / slowdown, and is multiplied by the gain.
 struct Rotation {
   int pairs = 0;
   double base = 0;
   double slowdown = 1;
   bool divided = false;  // a tensor holds a further divisor for each pair
+  double gain = 1;
+  std::optional<Yarn> yarn;
+
+  double frequency(int pair) const;
 };
 
 // A plain transformer is a hybrid whose layers are all attention.
@@ -40,6 +52,7 @@ struct ModelConfig {
   bool head_norms = false;  // queries and keys are normed
 
   int count(Mixer mixer) const;
+  // Fails if the format cannot hold these heads.
   AttentionShape attention_with(KvFormat format) const;
 };
 

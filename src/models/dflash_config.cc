@@ -20,7 +20,9 @@ void refuse_other_maths(const Keys& keys, const ModelConfig& stack) {
   for (const char* key : {"embedding_scale", "attention.value_scale"}) keys.require(key, 1);
   keys.require("sample_from_anchor", 0);
   keys.require("rope.dimension_count", stack.attention.head_size);
-  if (stack.rotation.slowdown != 1) fail("{} is not supported", keys.name("rope.scaling"));
+  if (stack.rotation.slowdown != 1 || stack.rotation.yarn) {
+    fail("{} is not supported", keys.name("rope.scaling"));
+  }
   keys.require_multiple("embedding_length", stack.width, kTapGroup);
 }
 

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
+
 namespace lockstep {
 namespace {
 
@@ -19,6 +21,27 @@ AttentionShape read_attention(const Keys& keys, int width, bool gated) {
   return shape;
 }
 
+Rotation with_yarn(const Keys& keys, Rotation rotation) {
+  if (!keys.metadata().has(keys.name("rope.scaling.factor"))) {
+    fail("the model's {} is yarn, but it lacks {}", keys.name("rope.scaling.type"),
+         keys.name("rope.scaling.factor"));
+  }
+  keys.require("rope.scaling.yarn_ext_factor", 1);
+  keys.require("rope.scaling.yarn_log_multiplier", 0);
+  if (rotation.base == 1) fail("YaRN needs a {} above 1", keys.name("rope.freq_base"));
+  rotation.slowdown = keys.number("rope.scaling.factor", 1, 1e6);
+  rotation.gain =
+      keys.number("rope.scaling.yarn_attn_factor", 1, 10, 1 + 0.1 * std::log(rotation.slowdown));
+
+  const char* trained = "rope.scaling.original_context_length";
+  if (!keys.metadata().has(keys.name(trained))) trained = "context_length";
+  const double slow_turns = keys.number("rope.scaling.yarn_beta_slow", 1e-6, 1e6, 1);
+  rotation.yarn = {.trained_context = keys.integer(trained, 1, kMaxContext),
+                   .fast_turns = keys.number("rope.scaling.yarn_beta_fast", slow_turns, 1e6, 32),
+                   .slow_turns = slow_turns};
+  return rotation;
+}
+
 Rotation read_rotation(const Keys& keys, int head_size) {
   const int turned = keys.integer("rope.dimension_count", 2, head_size, head_size);
   keys.require_multiple("rope.dimension_count", turned, 2);
@@ -27,8 +50,9 @@ Rotation read_rotation(const Keys& keys, int head_size) {
   const std::string type_key = keys.name("rope.scaling.type");
   const std::string type = keys.metadata().string(type_key, "linear");
   if (type == "none") return rotation;
+  if (type == "yarn") return with_yarn(keys, rotation);
   if (type != "linear") {
-    fail("the model's {} is {:?}, but Lockstep supports only linear scaling", type_key, type);
+    fail("the model's {} is {:?}, but Lockstep supports only linear and yarn", type_key, type);
   }
   // Older files use the second key, and write zero for no scaling.
   const double factor =

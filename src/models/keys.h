@@ -14,6 +14,7 @@ namespace lockstep {
 inline constexpr int kMaxLayers = 1024;
 inline constexpr int kMaxHeads = 1024;
 inline constexpr int kMaxWidth = 1 << 18;
+inline constexpr int kMaxContext = 1 << 24;  // positions are exact in FP32
 
 // The keys of one architecture, each checked as it is read.
 class Keys {

@@ -39,8 +39,7 @@ std::vector<float> WeightLoader::frequencies() const {
     if (divisors[i] <= 0) {
       fail("the tensor {} holds {}, but must be positive", Layout::kRotationDivisors, divisors[i]);
     }
-    const double unscaled = std::pow(rotation.base, -static_cast<double>(i) / rotation.pairs);
-    frequencies[i] = static_cast<float>(unscaled / rotation.slowdown / divisors[i]);
+    frequencies[i] = static_cast<float>(rotation.frequency(i) / divisors[i]);
   }
   return frequencies;
 }
@@ -67,7 +66,8 @@ std::unique_ptr<Attention> WeightLoader::attention(const LayerLayout& layer, KvF
   return backend_.make_attention({.shape = config_.attention_with(kv),
                                   .query_norm = norm(layer.query_norm),
                                   .key_norm = norm(layer.key_norm),
-                                  .frequencies = frequencies()});
+                                  .frequencies = frequencies(),
+                                  .rotation_gain = static_cast<float>(config_.rotation.gain)});
 }
 
 std::unique_ptr<GatedDelta> WeightLoader::gated_delta(const LayerLayout& layer) const {
