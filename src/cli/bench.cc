@@ -103,7 +103,9 @@ class Bench {
         cases_(list_cases(settings.bench)),
         device_(open_device(settings)),
         files_(settings),
-        step_rows_(settings.prefill_chunk > 0 ? settings.prefill_chunk : device_->preferred_rows()),
+        step_rows_(settings.prefill_chunk > 0
+                       ? settings.prefill_chunk
+                       : std::min(device_->preferred_rows(), kModestStepRows)),
         options_(options_for_cases()),
         traffic_(*files_.checkpoint, *device_, settings.kv),
         bandwidth_(device_->measure_bandwidth()),  // while the memory is still free
@@ -206,7 +208,7 @@ class Bench {
   std::vector<BenchCase> cases_;
   std::unique_ptr<Device> device_;
   ModelFiles files_;
-  int step_rows_;
+  int step_rows_;  // the fewest that the engine may choose
   EngineOptions options_;
   Traffic traffic_;
   double bandwidth_;

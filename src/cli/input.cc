@@ -63,6 +63,11 @@ std::string read_text_file(const std::string& path, size_t most_bytes) {
   return read_text(file.get(), path, most_bytes);
 }
 
+std::string read_input(const std::string& path) {
+  return path == "-" ? read_text(stdin, "standard input", kMostPromptBytes)
+                     : read_text_file(path, kMostPromptBytes);
+}
+
 std::optional<std::string> given_text(const Settings& settings) {
   if (settings.text) {
     if (settings.prompt_file) fail_usage("give the text as an argument or --prompt-file, not both");
@@ -70,9 +75,7 @@ std::optional<std::string> given_text(const Settings& settings) {
     return settings.text;
   }
   if (!settings.prompt_file && is_terminal(Stream::kInput)) return std::nullopt;
-  const std::string path = settings.prompt_file.value_or("-");
-  return path == "-" ? read_text(stdin, "standard input", kMostPromptBytes)
-                     : read_text_file(path, kMostPromptBytes);
+  return read_input(settings.prompt_file.value_or("-"));
 }
 
 }  // namespace lockstep::cli

@@ -18,6 +18,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::string_view kByteRoute = "byte-gemm";
+
 // A bar on a terminal; elsewhere a line for each file, and one more every ten seconds.
 class DownloadView {
  public:
@@ -109,6 +111,16 @@ DraftOptions draft_options(const Settings::Draft& chosen, const ModelFiles& file
   return draft;
 }
 
+bool uses_cuda(DeviceKind kind) {
+  if (kind == DeviceKind::kCpu) return false;
+  const std::optional<std::string> obstacle = cuda::why_unavailable();
+  if (!obstacle) return true;
+  if (kind == DeviceKind::kCuda)
+    fail("cannot use CUDA: {}; --device cpu runs without it", *obstacle);
+  log::debug("not using CUDA: {}", *obstacle);
+  return false;
+}
+
 }  // namespace
 
 fs::path download_model(const Settings& settings, const std::string& name,
@@ -152,16 +164,27 @@ size_t ModelFiles::file_bytes() const {
 }
 
 std::unique_ptr<Device> open_device(const Settings& settings) {
-  const DeviceOptions options{.threads = settings.threads, .routes_off = settings.disabled_routes};
-  if (settings.device != DeviceKind::kCpu) {
-    const std::optional<std::string> obstacle = cuda::why_unavailable();
-    if (!obstacle) return cuda::open_device(options);
-    if (settings.device == DeviceKind::kCuda) {
-      fail("cannot use CUDA: {}; --device cpu runs without it", *obstacle);
-    }
-    log::debug("not using CUDA: {}", *obstacle);
+  const DeviceOptions options{.threads = settings.threads,
+                              .routes_off = settings.disabled_routes,
+                              .prefill_activations = settings.prefill_activations,
+                              .attention_sidecar = settings.attention_sidecar};
+  const bool gpu = uses_cuda(settings.device);
+  std::unique_ptr<Device> device = gpu ? cuda::open_device(options) : cpu::open_device(options);
+  if (prefill_activations(settings, *device) != settings.prefill_activations) {
+    log::warning("--prefill-activations 8 has no effect: the route {} is not usable on {}",
+                 kByteRoute, device->name());
   }
-  return cpu::open_device(options);
+  if (!gpu && !settings.attention_sidecar.empty()) {
+    log::warning("--attention-sidecar has no effect on the CPU");
+  }
+  return device;
+}
+
+int prefill_activations(const Settings& settings, const Device& device) {
+  const bool honoured = std::ranges::any_of(device.routes(), [](const RouteInfo& route) {
+    return route.name == kByteRoute && route.usable;
+  });
+  return honoured ? settings.prefill_activations : Settings{}.prefill_activations;
 }
 
 EngineOptions engine_options(const Settings& settings, const ModelFiles& files) {

@@ -31,7 +31,11 @@ struct ModelFiles {
   std::unique_ptr<Checkpoint> drafter;
 };
 
+// Warns of each setting that the device cannot honour.
 std::unique_ptr<Device> open_device(const Settings& settings);
+
+// What --prefill-activations comes to on a device.
+int prefill_activations(const Settings& settings, const Device& device);
 
 // It refers to the files.
 EngineOptions engine_options(const Settings& settings, const ModelFiles& files);

@@ -48,6 +48,16 @@ std::string DrafterSetup::text() const {
   return line;
 }
 
+Numerics::Numerics(const Settings& settings, const Device& device)
+    : kv(std::ranges::find(kKvNames, settings.kv, &std::pair<std::string_view, KvFormat>::second)
+             ->first),
+      prefill_activations(cli::prefill_activations(settings, device)),
+      attention_sidecar(settings.attention_sidecar) {}
+
+std::string Numerics::text() const {
+  return fmt::format("{} KV{}", kv, prefill_activations == 8 ? ", 8-bit prefill" : "");
+}
+
 Setup::Setup(const Settings& settings, const ModelFiles& files, const Device& loaded_on,
              const LoadedEngine& loaded)
     : path(files.path.string()),
@@ -55,23 +65,22 @@ Setup::Setup(const Settings& settings, const ModelFiles& files, const Device& lo
       load_seconds(loaded.load_seconds),
       device(loaded_on.name()),
       used_bytes(loaded_on.used_memory()),
-      kv(settings.kv == KvFormat::kF16 ? "f16" : "q8"),
+      numerics(settings, loaded_on),
       plan(loaded.engine->plan()),
       drafter(settings, files, loaded_on, loaded) {}
 
 std::vector<std::vector<std::string>> setup_table(const Setup& setup) {
   const MemoryPlan& plan = setup.plan;
-  return {
-      {"model", fmt::format("{}, {}, loaded in {:.2f} s", setup.path,
-                            format_bytes(setup.file_bytes), setup.load_seconds)},
-      {"device", fmt::format("{}, {} in use", setup.device, format_bytes(setup.used_bytes))},
-      {"plan", fmt::format("context {}, lanes {}, prefill chunk {}, {} KV", plan.capacity.context,
-                           plan.capacity.slots, plan.capacity.rows, setup.kv)},
-      {"memory", fmt::format("{} = weights {} + state {} + KV {} + working {}",
-                             format_bytes(plan.total_bytes()), format_bytes(plan.weight_bytes),
-                             format_bytes(plan.state_bytes), format_bytes(plan.kv_bytes),
-                             format_bytes(plan.working_bytes))},
-      {"drafter", setup.drafter.text()}};
+  return {{"model", fmt::format("{}, {}, loaded in {:.2f} s", setup.path,
+                                format_bytes(setup.file_bytes), setup.load_seconds)},
+          {"device", fmt::format("{}, {} in use", setup.device, format_bytes(setup.used_bytes))},
+          {"plan", fmt::format("context {}, lanes {}, prefill chunk {}, {}", plan.capacity.context,
+                               plan.capacity.slots, plan.capacity.rows, setup.numerics.text())},
+          {"memory", fmt::format("{} = weights {} + state {} + KV {} + working {}",
+                                 format_bytes(plan.total_bytes()), format_bytes(plan.weight_bytes),
+                                 format_bytes(plan.state_bytes), format_bytes(plan.kv_bytes),
+                                 format_bytes(plan.working_bytes))},
+          {"drafter", setup.drafter.text()}};
 }
 
 void print_setup(const Setup& setup) { print_table(setup_table(setup), "<<"); }

@@ -11,6 +11,7 @@
 #include "cli/comparison.h"
 #include "cli/load/waves.h"
 #include "cli/loading.h"
+#include "engine/evaluation/quality.h"
 
 namespace lockstep::cli {
 
@@ -54,6 +55,18 @@ struct DrafterSetup {
   size_t kv_bytes = 0;
 };
 
+// The settings that change a model's results, as they came out on a device.
+struct Numerics {
+  Numerics(const Settings& settings, const Device& device);
+
+  std::string text() const;
+  bool operator==(const Numerics&) const = default;
+
+  std::string kv;
+  int prefill_activations;
+  std::string attention_sidecar;  // as asked for: an op's route says whether it serves
+};
+
 // A model as it is loaded on a device.
 struct Setup {
   Setup(const Settings& settings, const ModelFiles& files, const Device& loaded_on,
@@ -64,7 +77,7 @@ struct Setup {
   double load_seconds;
   std::string device;
   size_t used_bytes;
-  std::string kv;
+  Numerics numerics;
   MemoryPlan plan;
   DrafterSetup drafter;
 };
@@ -146,10 +159,32 @@ struct VerifyReport {
   bool same() const;
 };
 
+// One of the two things that `eval` compares.
+struct EvalSide {
+  bool operator==(const EvalSide&) const = default;
+
+  std::string path;
+  std::optional<DType> quant;
+  std::string device;
+  Numerics numerics;
+};
+
+struct EvalReport {
+  EvalSide model;
+  std::optional<EvalSide> reference;
+  size_t text_tokens = 0;
+  int context = 0;
+  int windows = 0;
+  int scored = 0;  // in each window
+  Quality quality;
+  double seconds = 0;
+};
+
 // The lines that `info`, `bench` and `serve` begin with: each a name and its text.
 std::vector<std::vector<std::string>> setup_table(const Setup& setup);
 void print_setup(const Setup& setup);
 void print_text(const BenchReport& report);
+void print_text(const EvalReport& report);
 
 // One object on one line of standard output.
 void print_json(const TokenizeReport& report);
@@ -158,5 +193,6 @@ void print_json(const InfoReport& report);
 void print_json(const BenchReport& report);
 void print_json(const LoadReport& report);
 void print_json(const VerifyReport& report);
+void print_json(const EvalReport& report);
 
 }  // namespace lockstep::cli

@@ -1,5 +1,6 @@
 #include <nlohmann/json.hpp>
 
+#include "base/letter_case.h"
 #include "cli/reports.h"
 #include "cli/terminal.h"
 
@@ -25,6 +26,8 @@ Json or_null(const std::optional<T>& value) {
   return value ? Json(*value) : Json();
 }
 
+Json path_or_null(const std::string& path) { return path.empty() ? Json() : Json(path); }
+
 const char* finish_name(FinishReason reason) {
   if (reason == FinishReason::kCancelled) return "cancelled";
   return reason == FinishReason::kLength || reason == FinishReason::kContext ? "length" : "stop";
@@ -39,7 +42,7 @@ Json alternatives(const Draw& draw, int count) {
 Json drafter_object(const DrafterSetup& drafter) {
   const DraftOptions& options = drafter.options;
   return {{"name", drafter.name},
-          {"model", drafter.path.empty() ? Json() : Json(drafter.path)},
+          {"model", path_or_null(drafter.path)},
           {"width", options.width == 0 ? Json("auto") : Json(options.width)},
           {"branches", options.branches},
           {"lookup", options.lookup},
@@ -64,7 +67,9 @@ Json setup_object(const Setup& setup) {
            {{"context", plan.capacity.context},
             {"lanes", plan.capacity.slots},
             {"prefill_chunk", plan.capacity.rows},
-            {"kv", setup.kv},
+            {"kv", setup.numerics.kv},
+            {"prefill_activations", setup.numerics.prefill_activations},
+            {"attention_sidecar", path_or_null(setup.numerics.attention_sidecar)},
             {"weight_bytes", plan.weight_bytes},
             {"state_bytes", plan.state_bytes},
             {"kv_bytes", plan.kv_bytes},
@@ -159,6 +164,27 @@ Json check_object(const CheckResult& check) {
           {"difference", difference_object(check.difference)}};
 }
 
+Json estimate_object(const Estimate& estimate) {
+  return {{"value", estimate.value}, {"standard_error", or_null(estimate.error)}};
+}
+
+Json side_object(const EvalSide& side, const Estimate& perplexity) {
+  return {{"model", side.path},
+          {"quant", side.quant ? Json(lower_case(traits(*side.quant).name)) : Json()},
+          {"device", side.device},
+          {"kv", side.numerics.kv},
+          {"prefill_activations", side.numerics.prefill_activations},
+          {"attention_sidecar", path_or_null(side.numerics.attention_sidecar)},
+          {"perplexity", estimate_object(perplexity)}};
+}
+
+Json divergence_object(const Divergence& divergence) {
+  return {{"perplexity_ratio", estimate_object(divergence.perplexity_ratio)},
+          {"kl_mean", estimate_object(divergence.mean)},
+          {"kl_p99", estimate_object(divergence.p99)},
+          {"top_token_agreement", estimate_object(divergence.agreement)}};
+}
+
 }  // namespace
 
 void print_json(const TokenizeReport& report) {
@@ -239,6 +265,22 @@ void print_json(const VerifyReport& report) {
                 {"forced_accepted", or_null(report.forced)},
                 {"same", report.same()},
                 {"checks", array_of(report.checks, check_object)}});
+}
+
+void print_json(const EvalReport& report) {
+  Json object{{"version", LOCKSTEP_VERSION}};
+  object.update(side_object(report.model, report.quality.perplexity));
+  const std::optional<Divergence>& divergence = report.quality.divergence;
+  const bool compared = report.reference && divergence;
+  object["reference"] =
+      compared ? side_object(*report.reference, divergence->reference_perplexity) : Json();
+  object["comparison"] = compared ? divergence_object(*divergence) : Json();
+  object["text"] = {{"tokens", report.text_tokens},
+                    {"context", report.context},
+                    {"windows", report.windows},
+                    {"scored_tokens", report.windows * report.scored}};
+  object["seconds"] = report.seconds;
+  print_object(object);
 }
 
 }  // namespace lockstep::cli

@@ -55,6 +55,7 @@ EngineOptions serving_options(const Settings& settings, const ModelFiles& files,
   options.lanes = settings.serve.lanes.value_or(gpu ? 16 : 4);
   options.kv_memory = settings.serve.kv_memory;
   options.swap_memory = settings.serve.swap_memory.value_or(gpu ? cpu::available_memory() / 4 : 0);
+  if (settings.prefill_chunk == 0) options.pause_seconds = 0.2;
   options.tokens = chat.tokenizer().size();
   return options;
 }

@@ -41,6 +41,16 @@ Member& member_of(Settings& settings, Member Settings::Bench::* member) {
 }
 
 template <class Member>
+Member& member_of(Settings& settings, Member Settings::Eval::* member) {
+  return settings.eval.*member;
+}
+
+template <class Member>
+Member& member_of(Settings& settings, Member Settings::Reference::* member) {
+  return settings.reference.*member;
+}
+
+template <class Member>
 Member& member_of(Settings& settings, Member Settings::Serve::* member) {
   return settings.serve.*member;
 }
@@ -103,12 +113,14 @@ Field log_level(log::Level level) {
 
 std::vector<Setting> make_table() {
   using S = Settings;
-  constexpr unsigned kLoaders = kRun | kServe | kBench | kInfo | kVerify;
+  constexpr unsigned kGenerators = kRun | kServe | kBench | kInfo | kVerify;
+  constexpr unsigned kLoaders = kGenerators | kEval;
   const auto devices = choice<DeviceKind>(
       {{"auto", DeviceKind::kAuto}, {"cpu", DeviceKind::kCpu}, {"cuda", DeviceKind::kCuda}});
-  const auto kv_formats = choice<KvFormat>({{"f16", KvFormat::kF16}, {"q8", KvFormat::kQ8}});
+  const auto kv_formats = choice<KvFormat>({std::begin(kKvNames), std::end(kKvNames)});
+  const auto activation_bits = choice<int>({{"16", 16}, {"8", 8}});
   const auto quants = choice<DType>({{"q8_0", DType::kQ8_0}, {"iq4_xs", DType::kIQ4_XS}});
-  const auto draft_quants = choice<std::optional<DType>>(
+  const auto quants_or_none = choice<std::optional<DType>>(
       {{"q8_0", DType::kQ8_0}, {"iq4_xs", DType::kIQ4_XS}, {"none", std::nullopt}});
   return {
       {"prompt-file", kRun | kTokenize | kVerify, one(&S::prompt_file, file_name()),
@@ -161,6 +173,25 @@ std::vector<Setting> make_table() {
       {"requests", kBenchUrl, one(&S::Bench::requests, whole_number(1, kMaxLoadRequests)),
        "With --url, the requests at each of --lanes, rounded up to full waves (default: 1)"},
 
+      {"text", kEval, one(&S::Eval::text_file, file_name()),
+       "The UTF-8 file to score (default: standard input)"},
+      {"context", kEval, one(&S::context, whole_number(0, kMostTokens)),
+       "Tokens in each of the windows that the text is cut into (default: 512)"},
+      {"scored", kEval, one(&S::Eval::scored, whole_number(1, kMostTokens)),
+       "Score the last N tokens of each window (default: its second half)"},
+      {"windows", kEval, one(&S::Eval::windows, whole_number(0, kMostTokens)),
+       "The most windows; 0 is all (default: all, or 8GiB of a reference's logits)"},
+      {"reference", kEval, one(&S::Reference::model, model_name()),
+       "Compare with this model, which is loaded first and alone"},
+      {"reference-quant", kEval, one(&S::Reference::quant, quants_or_none),
+       "Compare with another --quant"},
+      {"reference-kv", kEval, one(&S::Reference::kv, kv_formats), "Compare with another --kv"},
+      {"reference-prefill-activations", kEval,
+       one(&S::Reference::prefill_activations, activation_bits),
+       "Compare with other --prefill-activations"},
+      {"reference-device", kEval, one(&S::Reference::device, devices),
+       "Compare with another --device"},
+
       {"host", kServe, one(&S::Serve::host, ip_address()),
        "The address to listen on (default: 127.0.0.1)"},
       {"port", kServe, one(&S::Serve::port, whole_number(0, 65535)),
@@ -197,29 +228,34 @@ std::vector<Setting> make_table() {
        "The most memory to use, such as 23GiB (default: what is free)"},
       {"threads", kLoaders, one(&S::threads, whole_number(0, 1024)),
        "CPU threads (default: 0, one for each core)"},
-      {"context", kLoaders, one(&S::context, whole_number(0, kMostTokens)),
+      {"context", kGenerators, one(&S::context, whole_number(0, kMostTokens)),
        "Tokens in a sequence (default: 0, the model's own or as many as fit)"},
-      {"kv", kLoaders, one(&S::kv, kv_formats), "How keys and values are cached (default: q8)"},
+      {"kv", kLoaders, one(&S::kv, kv_formats),
+       "How keys and values are cached; asym3 is k3v8 (default: q8)"},
       {"quant", kLoaders, one(&S::quant, quants), "Quantise 16- and 32-bit weights while loading"},
       {"prefill-chunk", kLoaders, one(&S::prefill_chunk, whole_number(0, 8192, kPageTokens)),
        "Prompt tokens in a step, a multiple of 64 (default: 0, the device's choice)"},
+      {"prefill-activations", kLoaders, one(&S::prefill_activations, activation_bits),
+       "Bits of a prompt's activations; 8 trades accuracy for speed (default: 16)"},
+      {"attention-sidecar", kLoaders, one(&S::attention_sidecar, file_name()),
+       "A library that computes a prompt's attention on the GPU (default: none)"},
       {"disable-route", kLoaders, listed(&S::disabled_routes, identifier()),
        "Turn off tuned kernels; `lockstep info` lists them"},
 
-      {"draft", kLoaders, one(&S::Draft::choice, drafter()),
+      {"draft", kGenerators, one(&S::Draft::choice, drafter()),
        "What guesses ahead, which changes no token (default: auto; for bench, off)"},
-      {"draft-width", kLoaders, one(&S::Draft::width, draft_width()),
+      {"draft-width", kGenerators, one(&S::Draft::width, draft_width()),
        "Rows that a lane verifies in a round: one, and its guesses (default: auto)"},
-      {"draft-branches", kLoaders, one(&S::Draft::branches, whole_number(0, kMaxDrafts)),
+      {"draft-branches", kGenerators, one(&S::Draft::branches, whole_number(0, kMaxDrafts)),
        "With a fixed width, more rows for the likeliest other guesses (default: 0)"},
-      {"draft-lookup", kLoaders, one(&S::Draft::lookup, on_or_off()),
+      {"draft-lookup", kGenerators, one(&S::Draft::lookup, on_or_off()),
        "Add text from the context to a drafter's guesses (default: on if the width is auto)"},
-      {"draft-quant", kLoaders, one(&S::Draft::quant, draft_quants),
+      {"draft-quant", kGenerators, one(&S::Draft::quant, quants_or_none),
        "Quantise a 16-bit drafter while loading (default: q8_0)"},
       {"force-accepted", kBench | kVerify, one(&S::Draft::forced, whole_number(0, kMaxDrafts)),
        "Accept N guesses in each round, right or wrong: the text is then not the model's"},
 
-      {"json", kRun | kEitherBench | kInfo | kVerify | kTokenize, toggle(&S::json),
+      {"json", kRun | kEitherBench | kInfo | kVerify | kEval | kTokenize, toggle(&S::json),
        "Print the result as one JSON object"},
       {"verbose", kEveryVerb, log_level(log::Level::kDebug), "Log details too"},
       {"quiet", kEveryVerb, log_level(log::Level::kError), "Log errors only"},

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/log.h"
@@ -15,6 +17,12 @@
 namespace lockstep::cli {
 
 enum class DeviceKind { kAuto, kCpu, kCuda };
+
+// A format's first name is the one that reports use.
+inline constexpr std::pair<std::string_view, KvFormat> kKvNames[] = {{"f16", KvFormat::kF16},
+                                                                     {"q8", KvFormat::kQ8},
+                                                                     {"k3v8", KvFormat::kK3V8},
+                                                                     {"asym3", KvFormat::kK3V8}};
 
 struct DraftChoice {
   DrafterKind kind = DrafterKind::kAuto;
@@ -39,6 +47,8 @@ struct Settings {
   KvFormat kv = KvFormat::kQ8;
   std::optional<DType> quant;
   std::vector<std::string> disabled_routes;
+  int prefill_activations = 16;  // bits
+  std::string attention_sidecar;
 
   struct Draft {
     std::optional<DraftChoice> choice;  // auto, but off for `bench`
@@ -71,6 +81,23 @@ struct Settings {
     std::string api_key;
     int requests = 1;
   } bench;
+
+  struct Eval {
+    std::optional<std::string> text_file;
+    std::optional<int> windows;  // zero is all; the default depends on the reference
+    int scored = 0;              // zero is the second half of a window
+  } eval;
+
+  // What `eval` compares the model with. What is absent is as for the model.
+  struct Reference {
+    std::optional<std::string> model;
+    std::optional<DeviceKind> device;
+    std::optional<KvFormat> kv;
+    std::optional<std::optional<DType>> quant;
+    std::optional<int> prefill_activations;
+
+    bool wanted() const { return model || device || kv || quant || prefill_activations; }
+  } reference;
 
   struct Serve {
     std::string host = "127.0.0.1";

@@ -161,6 +161,10 @@ ValueKind<std::string> file_name() {
           [](std::string_view text) { return text_if(!text.empty(), text); }};
 }
 
+ValueKind<std::string> model_name() {
+  return {"MODEL", "a model's path or name", file_name().parse};
+}
+
 ValueKind<std::string> identifier() {
   return {"NAME", "a name", [](std::string_view text) {
             return text_if(!trimmed(text).empty(), lower_case(trimmed(text)));

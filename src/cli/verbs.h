@@ -26,6 +26,7 @@ Exit bench(const Settings& settings);
 Exit bench_url(const Settings& settings);  // what bench() does with --url
 Exit info(const Settings& settings);
 Exit verify(const Settings& settings);
+Exit eval(const Settings& settings);
 Exit pull(const Settings& settings);
 Exit tokenize(const Settings& settings);
 
@@ -39,6 +40,7 @@ enum VerbBits : unsigned {
   kServe = 1U << 5,
   kBenchUrl = 1U << 6,
   kVerify = 1U << 7,
+  kEval = 1U << 8,
   kEitherBench = kBench | kBenchUrl,
   kEveryVerb = ~0U,
 };
@@ -57,6 +59,7 @@ inline constexpr Verb kVerbs[] = {
     {"bench", kEitherBench, bench, "Measure prefill and decode, or a server under load"},
     {"info", kInfo, info, "Describe a model, its memory plan and the route of each op"},
     {"verify", kVerify, verify, "Check that batching and drafts change no bit of a reply"},
+    {"eval", kEval, eval, "Measure perplexity, and the divergence from a reference"},
     {"pull", kPull, pull, "Download a model and print its path"},
     {"tokenize", kTokenize, tokenize, "Print the token ids of a text", "TEXT"},
 };

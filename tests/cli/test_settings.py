@@ -1,9 +1,10 @@
+import json
 import re
 from pathlib import Path
 
 import pytest
 
-VERBS = "run", "bench", "info", "verify", "pull", "tokenize"
+VERBS = "run", "bench", "info", "verify", "eval", "pull", "tokenize"
 
 
 @pytest.fixture
@@ -45,7 +46,7 @@ def test_a_file_as_windows_saves_it(lockstep, gguf, config):
     "text, message",
     [
         ("\ncontxt = 1", ":2: contxt is not a setting; `lockstep run --help`"),
-        ("kv = 'q4'", ":1: kv must be one of f16|q8, not 'q4'"),
+        ("kv = 'q4'", ":1: kv must be one of f16|q8|k3v8|asym3, not 'q4'"),
         ("top_k = 1.5", ":1: top_k must be a whole number"),
         ("threads = [1, 2]", ":1: threads must be one string, number or boolean"),
         ("top_k = 1\ntop-k = 2", "also set as top-k"),
@@ -68,6 +69,8 @@ def test_a_bad_file_names_its_line(lockstep, gguf, config, text, message):
         ("--seed", "-1"),
         ("--context", "99999999999"),
         ("--prefill-chunk", "100"),
+        ("--prefill-activations", "4"),
+        ("--attention-sidecar", ""),
         ("--device-memory", "23"),
         ("--device", "tpu"),
         ("--think", "maybe"),
@@ -80,6 +83,24 @@ def test_a_bad_value_names_its_source(lockstep, gguf, flag, value):
         variable = "LOCKSTEP_" + flag[2:].upper().replace("-", "_")
         line = lockstep.error("run", gguf, "Hi", env={variable: value}, code=2)
         assert f"{variable} must be" in line and value in line
+
+
+def test_k3v8_has_two_names_and_needs_heads_of_256(lockstep, gguf, make_model):
+    for name in "k3v8", "ASYM3":
+        plan = lockstep.json("info", gguf, "--kv", name, "--context", 64, "--draft", "off")["plan"]
+        assert (plan["kv"], plan["kv_bytes"]) == ("k3v8", 64 * 2 * (100 + 272))
+    line = lockstep.error("info", make_model("llama")[1], "--kv", "k3v8")
+    assert "heads of 256, and these have 64" in line
+
+
+@pytest.mark.parametrize(
+    "key, value", [("prefill_activations", 8), ("attention_sidecar", "libsidecar.so")]
+)
+def test_what_the_cpu_cannot_honour_is_said_once(lockstep, gguf, config, key, value):
+    path = config(f"{key} = {value!r}")
+    done = lockstep("info", gguf, "--device", "cpu", "--context", 64, "--config", path, "--json")
+    assert re.fullmatch(f"warning: --{key.replace('_', '-')} .*has no effect.*\n", done.stderr)
+    assert json.loads(done.stdout)["plan"]["prefill_activations"] == 16
 
 
 def test_an_unknown_variable_is_named(lockstep, gguf):

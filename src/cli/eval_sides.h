@@ -1,0 +1,29 @@
+// What `eval` runs: the model, and perhaps a reference.
+#pragma once
+
+#include <memory>
+
+#include "cli/loading.h"
+#include "cli/reports.h"
+#include "engine/evaluation/windows.h"
+#include "text/tokenizer.h"
+
+namespace lockstep::cli {
+
+// A model under its settings. It is known to fit its device, and none of its weights is read.
+struct Side {
+  Side(Settings chosen, std::shared_ptr<Device> opened);
+
+  EvalSide description() const;
+
+  Settings settings;
+  std::shared_ptr<Device> device;
+  ModelFiles files;
+  Tokenizer tokenizer;
+  PlannedModel planned;
+};
+
+// Nothing unless the model's settings ask for one. Fails if its vocabulary is not the model's.
+std::unique_ptr<Side> open_reference(const Side& model);
+
+}  // namespace lockstep::cli
