@@ -189,6 +189,8 @@ class Player {
   }
 
   void run(std::vector<Seat>& seats, int chunk) {
+    std::ranges::partition(seats,
+                           [](const Seat& seat) { return seat.position >= seat.script->prompt; });
     const Step step = plan(seats, chunk);
     program_->run(step);
     if (std::ranges::all_of(step.lanes, &Lane::replying)) {
@@ -326,7 +328,7 @@ TEST_P(DrafterTest, ALaneGuessesTheSameBitsAloneAndBesideOthers) {
     const auto own = open_drafter(name);
     Player player(device(), *target_, own.get());
     const std::vector<Script> together = player.play(three_scripts());
-    const std::vector<Script> alone = player.play(three_scripts(), 1, 50);
+    const std::vector<Script> alone = player.play(three_scripts(), 1, kPageTokens);
     for (size_t i = 0; i < alone.size(); ++i) expect_same_guesses(together[i], alone[i]);
     EXPECT_LE(player.launches(Player::kLanes), player.launches(1));
   }

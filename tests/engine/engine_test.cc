@@ -342,7 +342,13 @@ TEST_P(EngineTest, ScoringAReplyGivesTheLogProbabilitiesThatItWasDrawnWith) {
   request.score_prompt = true;
   const std::vector<Draw> scored = complete(engine, request)->scored;
   ASSERT_EQ(scored.size(), 67);
-  EXPECT_EQ(std::vector(scored.begin() + 59, scored.end()), drawn->reply);
+  if (!GetParam().cuda || GetParam().portable) {
+    EXPECT_EQ(std::vector(scored.begin() + 59, scored.end()), drawn->reply);
+    return;
+  }
+  // The tuned routes have a second arithmetic for prompts, which the first draw comes from too.
+  EXPECT_EQ(scored[59], drawn->reply[0]);
+  for (int i = 1; i < 8; ++i) EXPECT_NEAR(scored[59 + i].logprob, drawn->reply[i].logprob, 0.01);
 }
 
 TEST_P(EngineTest, AVanishingTemperatureOrTopPIsGreedy) {

@@ -119,7 +119,11 @@ TEST(Config, CallsForThePublishedParametersOfThe27B) {
 
 class PlanTest : public DeviceTest {
  protected:
-  MemoryPlan plan(const EngineOptions& options) { return plan_memory(device(), *pocket_, options); }
+  // With steps of one size, which would otherwise grow into spare memory.
+  MemoryPlan plan(EngineOptions options) {
+    if (options.step_rows == 0) options.step_rows = 256;
+    return plan_memory(device(), *pocket_, options);
+  }
   auto planning(const EngineOptions& options) {
     return [this, options] { plan(options); };
   }

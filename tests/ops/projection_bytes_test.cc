@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstdlib>
 
 #include "formats/codec.h"
 #include "ops/projection_reference.h"
@@ -36,15 +35,12 @@ Matrix rows_of(const Matrix& all, int first, int count) {
 
 // The most that rounding to 8 bits moves each value, where runs of `group` share a scale.
 std::vector<double> rounding_of(std::span<const float> values, size_t group) {
-  const bool fp8 = std::getenv("TRY_FP8") != nullptr;
   std::vector<double> errors;
   for (size_t first = 0; first < values.size(); first += group) {
     const auto run = values.subspan(first, std::min(group, values.size() - first));
     const auto [least, most] = std::ranges::minmax(run);
     const double largest = std::max(-least, most);
-    for (const double value : run) {
-      errors.push_back(fp8 ? std::max(std::abs(value) / 16, largest / 448 / 1024) : largest / 254);
-    }
+    errors.insert(errors.end(), run.size(), largest / 254);
   }
   return errors;
 }

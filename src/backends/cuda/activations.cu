@@ -1,4 +1,3 @@
-#include <cstdlib>
 
 #include "backends/cuda/activations.cuh"
 #include "backends/cuda/ops.h"
@@ -14,15 +13,13 @@ std::vector<float> DeviceRows::read(int rows) const {
   return values_.download(size_t(rows) * width_);
 }
 
-bool bytes_are_fp8() { return std::getenv("TRY_FP8") != nullptr; }
-
 OperandBytes::OperandBytes(int rows, int width)
     : row_capacity_(round_up(rows, kRowMultiple)),
       codes_(size_t(row_capacity_) * round_up(width, ByteView::kGroup)),
       scales_(codes_.size() / ByteView::kGroup) {}
 
 ByteView OperandBytes::view(const Prompts& prompts) const {
-  return {codes_.data(), scales_.data(), prompts.first_row, row_capacity_, bytes_are_fp8()};
+  return {codes_.data(), scales_.data(), prompts.first_row, row_capacity_};
 }
 
 ByteView bytes_to_fill(const OperandView& out, const Prompts& prompts) {

@@ -1,5 +1,7 @@
 #include "backends/cuda/device.h"
 
+#include <algorithm>
+
 #include "backends/cuda/attention/attention.h"
 #include "backends/cuda/card.h"
 #include "backends/cuda/ops.h"
@@ -117,7 +119,10 @@ class CudaDevice final : public Device {
   size_t overhead_bytes(const Capacity& capacity) const override {
     const DeviceOptions& options = routes_.options();
     const size_t converted_weights = options.prefill_activations == 8 ? size_t{192} << 20 : 0;
-    return (size_t{384} << 20) + converted_weights + attention_scratch_bytes(capacity) +
+    // The chunked Gated DeltaNet takes at most this much with up to 16 + 48 heads.
+    const size_t chunks =
+        std::min(72, capacity.rows / kPageTokens + capacity.slots) * (size_t{2} << 20);
+    return (size_t{384} << 20) + converted_weights + chunks + attention_scratch_bytes(capacity) +
            sidecar::device_bytes(options.attention_sidecar, capacity);
   }
 

@@ -3,7 +3,7 @@
 // It is a function of the FP16 values alone, so it has the same bits whichever kernel makes it.
 #pragma once
 
-#include <cuda_fp8.h>
+#include <cuda_fp16.h>
 
 #include "backends/cuda/device_step.h"
 #include "backends/cuda/ptx.cuh"
@@ -20,15 +20,14 @@ using GroupShare = half2[16];
 // eight rows follow one another, then come the next eight rows, and then the next group.
 struct ByteView {
   static constexpr int kGroup = 128;
+  static constexpr float kTopCode = 127;
 
   uint8_t* codes;  // or null, where nobody wants bytes
   float* scales;   // [group][row]
   int first_row;   // in the step
   int row_capacity;
-  bool fp8;
 
   __host__ __device__ explicit operator bool() const { return codes != nullptr; }
-  __host__ __device__ static constexpr float top_code(bool fp8) { return fp8 ? 448 : 127; }
   __host__ __device__ static constexpr int offset_in_group(int row, int place) {
     return (row & ~7) * kGroup + place / 16 * 128 + row % 8 * 16 + place % 16;
   }
@@ -48,8 +47,8 @@ struct ByteView {
     if (!wanted) return;
 
     const int index = row - first_row, t = threadIdx.x % 4;
-    if (t == 0) scales[group * row_capacity + index] = largest * (fp8 ? 1 / 448.0F : 1 / 127.0F);
-    const float factor = largest > 0 ? __fdividef(top_code(fp8), largest) : 0;
+    if (t == 0) scales[group * row_capacity + index] = largest * (1 / kTopCode);
+    const float factor = largest > 0 ? __fdividef(kTopCode, largest) : 0;
     uint8_t* to = codes_of(0, group) + offset_in_group(index, 32 * t);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -72,10 +71,6 @@ struct ByteView {
   // Two codes, in the low half.
   __device__ uint32_t encode(half2 pair, float factor) const {
     const float2 values = __half22float2(pair);
-    if (fp8) {
-      return __nv_cvt_float2_to_fp8x2({values.x * factor, values.y * factor}, __NV_SATFINITE,
-                                      __NV_E4M3);
-    }
     constexpr float kRounder = 0x1.8p23F;  // leaves the nearest integer in a sum's low bits
     return permute(__float_as_uint(fmaf(values.x, factor, kRounder)),
                    __float_as_uint(fmaf(values.y, factor, kRounder)), 0x40);
@@ -105,7 +100,5 @@ class OperandBytes {
   int first_row_ = 0;
   int rows_ = 0;
 };
-
-bool bytes_are_fp8();
 
 }  // namespace lockstep::cuda

@@ -20,7 +20,6 @@ struct ByteGemm {
   int tokens;
   Epilogue epilogue;
   ByteView out;  // of the epilogue's operand
-  bool turns;
 };
 
 // A thread's sums over one tile of weights. Number 4j + 2r + c belongs to its token r, and to the

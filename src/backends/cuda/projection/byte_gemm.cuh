@@ -83,18 +83,16 @@ struct ByteMemory {
 // clang-format off
 #define LOCKSTEP_BYTE_OUTPUT(i) , "=r"(d[i])
 #define LOCKSTEP_BYTE_UPDATE(i) , "+r"(d[i])
-#define LOCKSTEP_BYTE_MMA(types, tail, first, REST)                                   \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32." types " {%0"                \
+#define LOCKSTEP_BYTE_MMA(tail, first, REST)                                          \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {%0"                \
                LOCKSTEP_SUMS_128(LOCKSTEP_SUM_NAME) "}, %64, %65, " tail ";"          \
                : first(d[0]) LOCKSTEP_SUMS_128(REST) : "l"(a), "l"(b))
 
 // d[64 x 128] = a[64 x 32] b[32 x 128], added to d unless kFresh.
-template <bool kFp8, bool kFresh>
+template <bool kFresh>
 __device__ inline void byte_mma(uint32_t (&d)[64], uint64_t a, uint64_t b) {
-  if constexpr (kFp8 && kFresh) LOCKSTEP_BYTE_MMA("f32.e4m3.e4m3", "0, 1, 1", "=r", LOCKSTEP_BYTE_OUTPUT);
-  if constexpr (kFp8 && !kFresh) LOCKSTEP_BYTE_MMA("f32.e4m3.e4m3", "1, 1, 1", "+r", LOCKSTEP_BYTE_UPDATE);
-  if constexpr (!kFp8 && kFresh) LOCKSTEP_BYTE_MMA("s32.s8.s8", "0", "=r", LOCKSTEP_BYTE_OUTPUT);
-  if constexpr (!kFp8 && !kFresh) LOCKSTEP_BYTE_MMA("s32.s8.s8", "1", "+r", LOCKSTEP_BYTE_UPDATE);
+  if constexpr (kFresh) LOCKSTEP_BYTE_MMA("0", "=r", LOCKSTEP_BYTE_OUTPUT);
+  if constexpr (!kFresh) LOCKSTEP_BYTE_MMA("1", "+r", LOCKSTEP_BYTE_UPDATE);
 }
 // clang-format on
 
@@ -124,30 +122,27 @@ __device__ inline void request_bytes(const ByteGemm& gemm, ByteMemory& memory) {
 }
 
 // The products of 64 tokens and one tile, over one group.
-template <bool kFp8>
-__device__ void start_group(uint32_t (&part)[64], uint64_t tokens, uint64_t weights) {
+__device__ inline void start_group(uint32_t (&part)[64], uint64_t tokens, uint64_t weights) {
   constexpr int kStep = ByteView::offset_in_group(0, 32) / 16;
   group_fence();
-  byte_mma<kFp8, true>(part, tokens, weights);
+  byte_mma<true>(part, tokens, weights);
 #pragma unroll
-  for (int k = 1; k < 4; ++k) byte_mma<kFp8, false>(part, tokens + k * kStep, weights + k * kStep);
+  for (int k = 1; k < 4; ++k) byte_mma<false>(part, tokens + k * kStep, weights + k * kStep);
   group_commit();
 }
 
-template <bool kFp8>
-__device__ void add_scaled(ByteSums& sums, uint32_t (&part)[64], float2 scales) {
+__device__ inline void add_scaled(ByteSums& sums, uint32_t (&part)[64], float2 scales) {
 #pragma unroll
   for (int i = 0; i < 64; ++i) {
     pin(part[i]);
-    const float value = kFp8 ? __uint_as_float(part[i]) : __int2float_rn(part[i]);
+    const float value = __int2float_rn(part[i]);
     sums[i] = fmaf(value, i % 4 < 2 ? scales.x : scales.y, sums[i]);
     pin(sums[i]);
   }
 }
 
 // The next group's scales and stage are fetched while MMAs are in flight.
-template <bool kFp8>
-__device__ void multiply_bytes(const ByteGemm& gemm, ByteMemory& memory, int warp_group) {
+__device__ inline void multiply_bytes(const ByteGemm& gemm, ByteMemory& memory, int warp_group) {
   const int own_tokens = ByteView::offset_in_group(64, 0) / 16 * warp_group;
   unsigned use = 0;
   gemm.schedule.for_each([&](const TileTask& task) {
@@ -164,9 +159,9 @@ __device__ void multiply_bytes(const ByteGemm& gemm, ByteMemory& memory, int war
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
         uint32_t part[64];
-        if (gemm.turns) memory.turns.take(warp_group, which);
-        start_group<kFp8>(part, stage.tokens + own_tokens,
-                          stage.weights + which * ByteSlab::kTileBytes / 16);
+        memory.turns.take(warp_group, which);
+        start_group(part, stage.tokens + own_tokens,
+                    stage.weights + which * ByteSlab::kTileBytes / 16);
         memory.turns.pass(warp_group);
         if (which == 0) {
           from += last ? 0 : gemm.x.row_capacity;
@@ -175,7 +170,7 @@ __device__ void multiply_bytes(const ByteGemm& gemm, ByteMemory& memory, int war
         if (which == 1 && !last) stage = memory.stages.acquire(use + 1);
         group_wait<0>();
         if (which == 1) memory.stages.release(use);
-        add_scaled<kFp8>(sums[which], part, scales);
+        add_scaled(sums[which], part, scales);
       }
     }
     if (!task.repeated) ByteFinisher(gemm, token).finish(sums, task.first_token);
@@ -184,8 +179,7 @@ __device__ void multiply_bytes(const ByteGemm& gemm, ByteMemory& memory, int war
 
 #endif
 
-template <bool kFp8>
-__global__ void __launch_bounds__(kByteThreads, 1)
+static __global__ void __launch_bounds__(kByteThreads, 1)
     byte_gemm(const __grid_constant__ ByteGemm gemm) {
 #if LOCKSTEP_HOPPER
   extern __shared__ ByteMemory byte_memory[];
@@ -206,7 +200,7 @@ __global__ void __launch_bounds__(kByteThreads, 1)
     if (threadIdx.x == 2 * kGroupThreads) request_bytes(gemm, memory);
   } else {
     raise_registers<232>();
-    multiply_bytes<kFp8>(gemm, memory, warp_group);
+    multiply_bytes(gemm, memory, warp_group);
   }
 #endif
 }

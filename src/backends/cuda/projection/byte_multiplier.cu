@@ -1,4 +1,3 @@
-#include <cstdlib>
 #include <string>
 
 #include "backends/cuda/projection/byte_gemm.cuh"
@@ -58,10 +57,9 @@ class ByteMultiplier final : public Multiplier {
       const ByteSlab slab = weights_.convert(tile, x, epilogue.kind == Epilogue::Kind::kGated);
       const TileSchedule schedule(divide_up(prompts.rows, kByteTokens), tile, slab.end_tile, 2,
                                   context_.card().multiprocessors);
-      context_.launch(bytes.fp8 ? byte_gemm<true> : byte_gemm<false>,
+      context_.launch(byte_gemm,
                       {dim3(schedule.blocks()), kByteThreads, sizeof(ByteMemory), kClusterBlocks},
-                      {packed_, slab, schedule, bytes, x.groups(), prompts.rows, epilogue, out,
-                       std::getenv("TRY_NO_TURNS") == nullptr});
+                      {packed_, slab, schedule, bytes, x.groups(), prompts.rows, epilogue, out});
       tile = slab.end_tile;
     }
   }

@@ -42,7 +42,7 @@ __device__ void with_unit(const PackedView& weights, int tile, int unit, const U
 
 // A block takes one tile.
 __global__ void __launch_bounds__(kTileThreads)
-    find_factors(const __grid_constant__ PackedView weights, bool fp8, half* factors) {
+    find_factors(const __grid_constant__ PackedView weights, half* factors) {
 #if LOCKSTEP_HOPPER
   half2 most[2] = {};
   for (int unit = 0; unit < weights.tile_units; ++unit) {
@@ -59,25 +59,17 @@ __global__ void __launch_bounds__(kTileThreads)
   both = ByteView::larger(both, __shfl_xor_sync(kWholeWarp, both, 2));
   if (threadIdx.x % 4 < 2) {
     const float largest = threadIdx.x % 2 == 0 ? __low2float(both) : __high2float(both);
-    const float factor = ByteView::top_code(fp8) / largest;
+    const float factor = ByteView::kTopCode / largest;
     factors[blockIdx.x * kTileRows + threadIdx.x / 4 * 2 + threadIdx.x % 2] =
         __float2half_rd(factor > 65504 ? 65504 : factor);  // NaN stays
   }
 #endif
 }
 
-template <bool kFp8>
 __device__ uint32_t four_codes(uint32_t first, uint32_t second, half2 factor) {
-  if constexpr (kFp8) {
-    const auto encode = [&](uint32_t pair) {
-      return __nv_cvt_halfraw2_to_fp8x2(as_half2(pair) * factor, __NV_SATFINITE, __NV_E4M3);
-    };
-    return permute(encode(first), encode(second), 0x5410);
-  } else {
-    const half2 rounder = __float2half2_rn(1536);  // leaves the nearest integer in the low byte
-    return permute(as_bits(__hfma2(as_half2(first), factor, rounder)),
-                   as_bits(__hfma2(as_half2(second), factor, rounder)), 0x6420);
-  }
+  const half2 rounder = __float2half2_rn(1536);  // leaves the nearest integer in the low byte
+  return permute(as_bits(__hfma2(as_half2(first), factor, rounder)),
+                 as_bits(__hfma2(as_half2(second), factor, rounder)), 0x6420);
 }
 
 struct Conversion {
@@ -91,7 +83,6 @@ struct Conversion {
 
 // A block converts one unit. A thread has eight codes of each of a row's four shares, so it trades
 // with its neighbour for sixteen: the even one keeps their first row, and the odd one the second.
-template <bool kFp8>
 __global__ void __launch_bounds__(kTileThreads, 3)
     convert_units(const __grid_constant__ Conversion job) {
 #if LOCKSTEP_HOPPER
@@ -105,8 +96,8 @@ __global__ void __launch_bounds__(kTileThreads, 3)
     for (int i = 0; i < 32; ++i) {
       const int group = i / 16, row = i / 8 % 2, word = i % 8;
       const uint32_t* pairs = share.pairs[group][row] + word / 2 + word % 2 * 8;
-      words[group][row][word] = four_codes<kFp8>(
-          pairs[0], pairs[4], row == 0 ? __low2half2(factors) : __high2half2(factors));
+      words[group][row][word] =
+          four_codes(pairs[0], pairs[4], row == 0 ? __low2half2(factors) : __high2half2(factors));
     }
   });
   const bool odd = threadIdx.x % 2 != 0;
@@ -165,7 +156,7 @@ ByteWeights::ByteWeights(Context& context, const PackedView& weights)
   }
 
   factors_ = DeviceArray<half>(size_t(tiles_) * kTileRows);
-  find_factors<<<tiles_, kTileThreads, 0, stream()>>>(weights, bytes_are_fp8(), factors_.data());
+  find_factors<<<tiles_, kTileThreads, 0, stream()>>>(weights, factors_.data());
   check(cudaGetLastError(), "find the scales of 8-bit weights");
   synchronize();
 }
@@ -174,7 +165,7 @@ ByteSlab ByteWeights::convert(int first_tile, const OperandView& x, bool gated) 
   const ByteSlab slab{scratch_.slab.data(), pair_bytes_, first_tile,
                       std::min(first_tile + 2 * slab_pairs_, tiles_), scratch_.token_scales.data()};
   const Prompts prompts = context_.prompts();
-  context_.launch(bytes_are_fp8() ? convert_units<true> : convert_units<false>,
+  context_.launch(convert_units,
                   {dim3(weights_.tile_units, slab.end_tile - first_tile), kTileThreads},
                   {weights_, factors_.data(), slab, gated, x, prompts.first_row, prompts.rows});
   return slab;

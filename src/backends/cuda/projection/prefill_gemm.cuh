@@ -20,7 +20,6 @@ struct PrefillGemm {
   const int* live;
   TileSchedule schedule;
   Epilogue epilogue;
-  int try_ahead, try_stagger;
 };
 
 template <int N>
@@ -30,10 +29,8 @@ struct PrefillMemory {
   alignas(128) TileTotals<N> totals;
 };
 
-// The blocks that read the same tokens at the same time take turns to bring them to L2 early.
 template <int N>
 __device__ inline void request_inputs(const PrefillGemm& gemm, PrefillMemory<N>& memory) {
-  constexpr int kAhead = 4, kReaders = 16;
   const int groups = gemm.weights.tile_units * (kUnitColumns / OperandView::kGroup);
   const size_t stride = gemm.x.offset(0, OperandView::kGroup);
   unsigned uses = 0;
@@ -43,9 +40,6 @@ __device__ inline void request_inputs(const PrefillGemm& gemm, PrefillMemory<N>&
 #pragma unroll 1
     for (int group = 0; group < groups; ++group, next += stride) {
       memory.inputs.fill(uses++, next, bytes);
-      if (gemm.try_ahead && (group + task.tile) % kReaders == 0 && group + kAhead < groups) {
-        bulk_prefetch_to_l2(next + kAhead * stride, bytes);
-      }
     }
   });
   memory.inputs.close(uses);
@@ -211,7 +205,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   if (warp < kTileWarps) {
     raise_registers<192>();
-    RunMultiplier<N>(memory, gemm.try_stagger ? warp / 4 : 2).multiply_tiles();
+    RunMultiplier<N>(memory, warp / 4).multiply_tiles();
   } else if (warp < kTileWarps + 4) {
     lower_registers<96>();
     await_previous_kernel();

@@ -35,17 +35,16 @@ class PrefillMultiplier final : public Multiplier {
   std::string_view route() const override { return route_; }
 
   void multiply(const OperandView& x, RowCount count, const Epilogue& epilogue) const override {
-    if (count.bound <= kMostGemmTokens) return few_rows_->multiply(x, count, epilogue);
+    static const int least = trial("TRY_MIN", 128);
+    if (count.bound <= least) return few_rows_->multiply(x, count, epilogue);
     // Narrow tiles convert each weight more often, but may fill the last wave better.
     const Plan wide = plan<128>(count.bound), narrow = plan<88>(count.bound);
-    static const int width = trial("TRY_WIDTH", 0), ahead = trial("TRY_AHEAD", 1);
-    static const int stagger = trial("TRY_STAGGER", 1);
-    const Plan& best = (width ? width == 88 : narrow.cycles < wide.cycles) ? narrow : wide;
+    const Plan& best = narrow.cycles < wide.cycles ? narrow : wide;
     if (stream_cycles(count.bound) < best.cycles) return few_rows_->multiply(x, count, epilogue);
     context_.launch(
         best.kernel,
         {dim3(best.schedule.blocks()), kPrefillThreads, best.shared_bytes, kClusterBlocks},
-        {weights_, x, count.live, best.schedule, epilogue, ahead, stagger});
+        {weights_, x, count.live, best.schedule, epilogue});
   }
 
  private:
