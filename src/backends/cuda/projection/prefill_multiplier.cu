@@ -1,4 +1,3 @@
-#include <cstdlib>
 #include <string>
 #include <utility>
 
@@ -16,11 +15,6 @@ struct Plan {
   int64_t cycles;
 };
 
-int trial(const char* name, int otherwise) {
-  const char* value = std::getenv(name);
-  return value ? std::atoi(value) : otherwise;
-}
-
 class PrefillMultiplier final : public Multiplier {
  public:
   PrefillMultiplier(Context& context, const PackedView& weights,
@@ -35,8 +29,7 @@ class PrefillMultiplier final : public Multiplier {
   std::string_view route() const override { return route_; }
 
   void multiply(const OperandView& x, RowCount count, const Epilogue& epilogue) const override {
-    static const int least = trial("TRY_MIN", 128);
-    if (count.bound <= least) return few_rows_->multiply(x, count, epilogue);
+    if (count.bound <= kMostGemmTokens) return few_rows_->multiply(x, count, epilogue);
     // Narrow tiles convert each weight more often, but may fill the last wave better.
     const Plan wide = plan<128>(count.bound), narrow = plan<88>(count.bound);
     const Plan& best = narrow.cycles < wide.cycles ? narrow : wide;

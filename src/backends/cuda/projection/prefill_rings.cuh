@@ -69,7 +69,7 @@ class WeightRing {
   __device__ void init() {
     for (int slot = 0; slot < kSlots; ++slot) {
       full_[slot].init(1);
-      empty_[slot].init(kTileWarps);
+      empty_[slot].init(kTileThreads);
     }
   }
 
@@ -105,8 +105,7 @@ class WeightRing {
     const auto codes =
         Format::load_codes(from + (part == 0 ? Format::kHeaderBytes : 0), threadIdx.x);
     fence_copy_engine();  // or the arrival could overtake a load in flight
-    __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) empty_[uses % kSlots].arrive();
+    empty_[uses % kSlots].arrive();
     ++uses;
     return codes;
   }
