@@ -45,6 +45,20 @@ struct [[gnu::packed]] BlockQ8_0 {  // NOLINT(readability-identifier-naming)
   constexpr float value(int i) const { return f16_to_float(d) * code(i); }
 };
 
+struct [[gnu::packed]] BlockQ2K {
+  static constexpr int kValues = 256, kGroup = 16;
+  uint8_t groups[16];
+  uint8_t codes[64];
+  uint16_t d, dmin;
+
+  constexpr int scale(int j) const { return groups[j] & 15; }
+  constexpr int min(int j) const { return groups[j] >> 4; }
+  constexpr int code(int i) const { return codes[i / 128 * 32 + i % 32] >> 2 * (i / 32 % 4) & 3; }
+  constexpr float value(int i) const {
+    return f16_to_float(d) * (scale(i / 16) * code(i)) - f16_to_float(dmin) * min(i / 16);
+  }
+};
+
 struct [[gnu::packed]] BlockQ4K {
   static constexpr int kValues = 256, kGroup = 32;
   uint16_t d, dmin;
@@ -117,6 +131,54 @@ struct [[gnu::packed]] BlockIq4Xs {
   }
 };
 
+// In the types from here to MQ4V2 a value is  step x code + offset,  and the offset is added.
+struct [[gnu::packed]] BlockQ4_1 {  // NOLINT(readability-identifier-naming)
+  static constexpr int kValues = 32, kGroup = 32;
+  uint16_t d, m;
+  uint8_t codes[16];
+
+  constexpr float step(int /*j*/) const { return f16_to_float(d); }
+  constexpr float offset(int /*j*/) const { return f16_to_float(m); }
+  constexpr int code(int i) const { return nibble(codes, 16, i); }
+  constexpr float value(int i) const { return step(0) * code(i) + offset(0); }
+};
+
+struct [[gnu::packed]] BlockQ5_1 {  // NOLINT(readability-identifier-naming)
+  static constexpr int kValues = 32, kGroup = 32;
+  uint16_t d, m;
+  uint8_t high[4];
+  uint8_t codes[16];
+
+  constexpr float step(int /*j*/) const { return f16_to_float(d); }
+  constexpr float offset(int /*j*/) const { return f16_to_float(m); }
+  constexpr int code(int i) const { return nibble(codes, 16, i) | (high[i / 8] >> i % 8 & 1) << 4; }
+  constexpr float value(int i) const { return step(0) * code(i) + offset(0); }
+};
+
+struct [[gnu::packed]] BlockMq4 {
+  static constexpr int kValues = 256, kGroup = 256;
+  float a, z;
+  uint8_t codes[128];
+
+  constexpr float step(int /*j*/) const { return a; }
+  constexpr float offset(int /*j*/) const { return z; }
+  constexpr int code(int i) const { return codes[i / 2] >> 4 * (i % 2) & 15; }
+  constexpr float value(int i) const { return a * code(i) + z; }
+};
+
+struct [[gnu::packed]] BlockMq4V2 {
+  static constexpr int kValues = 256, kGroup = 128;
+  struct [[gnu::packed]] {
+    uint16_t a, z;
+  } halves[2];
+  uint8_t codes[128];
+
+  constexpr float step(int j) const { return f16_to_float(halves[j].a); }
+  constexpr float offset(int j) const { return f16_to_float(halves[j].z); }
+  constexpr int code(int i) const { return codes[i / 2] >> 4 * (i % 2) & 15; }
+  constexpr float value(int i) const { return step(i / 128) * code(i) + offset(i / 128); }
+};
+
 // The plain types, as blocks of one value.
 struct [[gnu::packed]] BlockF32 {
   static constexpr int kValues = 1;
@@ -156,6 +218,16 @@ constexpr decltype(auto) visit_block(DType type, Visitor&& visitor) {
       return visitor(static_cast<const BlockIq4Nl*>(nullptr));
     case DType::kIQ4_XS:
       return visitor(static_cast<const BlockIq4Xs*>(nullptr));
+    case DType::kQ4_1:
+      return visitor(static_cast<const BlockQ4_1*>(nullptr));
+    case DType::kQ5_1:
+      return visitor(static_cast<const BlockQ5_1*>(nullptr));
+    case DType::kQ2_K:
+      return visitor(static_cast<const BlockQ2K*>(nullptr));
+    case DType::kMQ4:
+      return visitor(static_cast<const BlockMq4*>(nullptr));
+    case DType::kMQ4V2:
+      return visitor(static_cast<const BlockMq4V2*>(nullptr));
     case DType::kF32:
       break;
   }

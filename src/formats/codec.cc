@@ -1,6 +1,7 @@
 #include "formats/codec.h"
 
 #include "formats/blocks.h"
+#include "formats/hadamard.h"
 
 namespace lockstep {
 
@@ -16,6 +17,14 @@ void decode(DType type, std::span<const std::byte> blocks, std::span<float> valu
 std::vector<float> decode(const Tensor& tensor) {
   std::vector<float> values(tensor.rows * tensor.columns);
   decode(tensor.type, tensor.bytes, values);
+  if (!traits(tensor.type).rotated) return values;
+  for (size_t first = 0; first < values.size(); first += hadamard::kSize) {
+    hadamard::rotate_back(std::span(values).subspan(first).first<hadamard::kSize>());
+  }
+  if (!tensor.column_scales.empty()) {
+    for (size_t i = 0; i < values.size(); ++i)
+      values[i] /= tensor.column_scales[i % tensor.columns];
+  }
   return values;
 }
 

@@ -8,8 +8,9 @@
 
 namespace lockstep {
 
-// Whole blocks to their values.
+// Whole blocks to the values that they hold, which for a rotated type are rotated.
 void decode(DType type, std::span<const std::byte> blocks, std::span<float> values);
+// The matrix that the tensor stands for, without any rotation or column scales.
 std::vector<float> decode(const Tensor& tensor);
 
 }  // namespace lockstep

@@ -49,4 +49,12 @@ constexpr void rotate(std::span<Real, kSize> x) {
   for (int i = 0; i < kSize; ++i) x[i] *= kOutputSigns[i] * kFactor;
 }
 
+// x = R^-1 x, which is R with its two sets of signs exchanged.
+template <std::floating_point Real>
+constexpr void rotate_back(std::span<Real, kSize> x) {
+  for (int i = 0; i < kSize; ++i) x[i] *= kInputSigns[i] * kOutputSigns[i];
+  rotate(x);
+  for (int i = 0; i < kSize; ++i) x[i] *= kInputSigns[i] * kOutputSigns[i];
+}
+
 }  // namespace lockstep::hadamard

@@ -5,7 +5,7 @@
 //   q || k || v = silu(sum over j < 4 of conv[c][j] m_(t-3+j)[c])        m = 0 before the sequence
 //   q = q / sqrt(sum q^2 + 1e-6) / sqrt(128)    k = k / sqrt(sum k^2 + 1e-6)          for each head
 //
-// Value head h reads key head h mod key_heads, and keeps a state S [key, value] in FP32:
+// Value head h reads key head key_head_of(h), and keeps a state S [key, value] in FP32:
 //
 //   S = exp(decay[h] softplus(a + decay_bias[h])) S
 //   S = S + k (sigmoid(b) (v - S^T k))^T
@@ -36,8 +36,12 @@ struct GatedDeltaShape {
   static constexpr int kConvTaps = 4;
 
   int key_heads = 0;
-  int value_heads = 0;  // a multiple of key_heads
+  int value_heads = 0;   // a multiple of key_heads
+  bool grouped = false;  // a key head's value heads are neighbours, and not key_heads apart
 
+  constexpr int key_head_of(int value_head) const {
+    return grouped ? value_head / (value_heads / key_heads) : value_head % key_heads;
+  }
   constexpr int conv_channels() const { return (2 * key_heads + value_heads) * kHeadSize; }
   constexpr int output_width() const { return value_heads * kHeadSize; }
   constexpr int input_width() const { return conv_channels() + output_width() + 2 * value_heads; }
