@@ -6,181 +6,329 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/error.h"
 #include "formats/blocks.h"
+#include "formats/encoder_search.h"
 
-// Loops over a group have a fixed length and separate running sums, so that the compiler
-// vectorises them without changing the order of any sum.
+// In each type the codes are chosen for the scales as they are stored, after their rounding.
 
 namespace lockstep {
 namespace {
 
-constexpr int kGroup = 32;
-constexpr int kLanes = 4;
-constexpr float kMaxValue = 0x1p22F;
-constexpr float kMinScale = 0x1p-40F;  // far below what FP16 holds; its reciprocal is still finite
+using search::Fit;
+using search::Groups;
+using search::Integers;
+using search::kLanes;
+using search::Lanes;
 
-using Group = std::span<const float, kGroup>;
+constexpr float kMaxHalf = 65504;
+constexpr float kAnyOffset = std::numeric_limits<float>::max();
 
-float reciprocal(float scale) { return std::abs(scale) < kMinScale ? 0 : 1 / scale; }
+#ifdef TUNE
+const float kEmphasis = atof(getenv("EM")), kRotatedEmphasis = kEmphasis;
+#else
+constexpr float kEmphasis = 10, kRotatedEmphasis = 2;
+#endif
 
-// The value of the largest magnitude, with its sign.
-float extreme(std::span<const float> values) {
-  float low = 0, high = 0;
-  for (const float value : values) {
-    low = std::min(low, value);
-    high = std::max(high, value);
+// Where the searches start. IQ4's levels are not symmetric, so both ends are tried.
+constexpr float kQ8Starts[] = {127.4, 126.7, 126, 125.3, 124.6, 123.9,
+                               123.2, 122.5, 121.8, 121.1, 120.4, 119.7};
+constexpr float kQ6Starts[] = {-32.8, -32.4, -32, -31.6, -31.2, -30.8, -30.4, -30, -29.6, -29.2,
+                               -28.8, -28.4, -28, -27.5, -27, -26.5, -26, -25.5, -25, -24.5};
+constexpr float kIq4Starts[] = {-137, -130, -123, -116, -109, 123, 116, 109};
+constexpr float kIq4WeightedStarts[] = {-149, -142, -136, -131, -127, -123, -119, -115, -111, -106,
+                                        -101, -96, 132, 126, 121, 117, 113, 109, 104, 99, 94};
+constexpr float kMargins[] = {-0.5, -0.2, 0, 0.3, 0.7};
+constexpr float kRotatedMargins[] = {-0.1, 0.2, 0.5, 0.9, 1.4};
+
+// What is encoded at once: one block, or as many as fill the lanes.
+template <class Block>
+struct Batch {
+  static constexpr int kValues = std::max(Block::kValues, kLanes * Block::kGroup);
+  static constexpr int kBlocks = kValues / Block::kValues;
+  static constexpr int kPartValues = kLanes * Block::kGroup;
+  static constexpr int kParts = kValues / kPartValues;
+
+  float values[kValues];
+  float importance[kValues];
+  bool weighted;
+
+  template <class Levels>
+  Groups<Block::kGroup, Levels> part(int index, float emphasis = kEmphasis) const {
+    const int first = index * kPartValues;
+    Groups<Block::kGroup, Levels> groups;
+    groups.load(values + first, weighted ? importance + first : nullptr, emphasis);
+    return groups;
   }
-  return -low > high ? low : high;
-}
+
+  std::span<const float> iq4_starts() const {
+    return weighted ? std::span<const float>(kIq4WeightedStarts) : kIq4Starts;
+  }
+};
 
 // NaN counts as the largest. Magnitudes are ordered as their bits, and a maximum of integers
-// vectorises.
-float largest_magnitude(Group values) {
+// vectorises in a loop of fixed length.
+float largest_magnitude(std::span<const float> values) {
+  constexpr int kRun = 32;
   int32_t largest = 0;
-  for (const float value : values) {
-    largest = std::max(largest, std::bit_cast<int32_t>(value) & INT32_MAX);
+  for (size_t first = 0; first < values.size(); first += kRun) {
+    for (const float value : values.subspan(first).first<kRun>()) {
+      largest = std::max(largest, std::bit_cast<int32_t>(value) & INT32_MAX);
+    }
   }
   return std::bit_cast<float>(largest);
 }
 
-// IQ4's levels are integers, so the nearest changes only at multiples of one half. These tables
-// have a cell for each half unit from -128 to 128.
-constexpr int kCells = 512;
+uint16_t to_half(float value) { return float_to_f16(std::clamp(value, -kMaxHalf, kMaxHalf)); }
 
-struct Nearest {
-  uint8_t code[kCells];
-  float level[kCells];
-};
-
-constexpr Nearest kNearest = [] {
-  Nearest nearest{};
-  int code = 0;
-  for (int cell = 0; cell < kCells; ++cell) {
-    if (code < 15 && cell - kCells / 2 >= iq4_level(code) + iq4_level(code + 1)) ++code;
-    nearest.code[cell] = code;
-    nearest.level[cell] = iq4_level(code);
+Fit round_to_halves(Fit fit) {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    fit.step[lane] = f16_to_float(to_half(fit.step[lane]));
+    fit.offset[lane] = f16_to_float(to_half(fit.offset[lane]));
   }
-  return nearest;
-}();
-
-std::array<int, kGroup> cells_at(Group values, float scale) {
-  const float factor = 2 * reciprocal(scale);
-  std::array<int, kGroup> cells;
-  for (int i = 0; i < kGroup; ++i) {
-    const float cell = values[i] * factor + kCells / 2.0F;
-    cells[i] = static_cast<int>(std::min(std::max(cell, 0.0F), kCells - 1.0F));
-  }
-  return cells;
+  return fit;
 }
 
-struct Fit {
-  float scale = 0;
-  float explained = 0;  // the values' weighted sum of squares less the error's
-};
-
-// Rounds the values to the levels at `scale`, and returns the least-squares scale of those levels.
-Fit refit(Group values, Group weights, float scale) {
-  const std::array<int, kGroup> cells = cells_at(values, scale);
-  float products[kLanes] = {}, squares[kLanes] = {};
-  for (int i = 0; i < kGroup; i += kLanes) {
+// The FP16 unit in which the extreme of the fits' steps or offsets counts `count`.
+uint16_t unit_of(std::span<const Fit> fits, Lanes Fit::*member, float count) {
+  float extreme = 0;
+  for (const Fit& fit : fits) {
     for (int lane = 0; lane < kLanes; ++lane) {
-      const float level = kNearest.level[cells[i + lane]];
-      const float weighted = weights[i + lane] * level;
-      products[lane] += weighted * values[i + lane];
-      squares[lane] += weighted * level;
+      if (std::abs((fit.*member)[lane]) > std::abs(extreme)) extreme = (fit.*member)[lane];
     }
   }
-  const float product = (products[0] + products[1]) + (products[2] + products[3]);
-  const float best = product / ((squares[0] + squares[1]) + (squares[2] + squares[3]));
-  return {best, best * product};
+  const float unit = std::clamp(extreme / count, -kMaxHalf, kMaxHalf);
+  const uint16_t half = float_to_f16(unit);
+  // A subnormal may be rounded down by so much that the extreme is out of reach.
+  return half + (std::abs(f16_to_float(half)) < 0.998F * std::abs(unit) ? 1 : 0);
 }
 
-// The error has many local minima in the scale. The search starts from scales that put the extreme
-// value near either end of the levels, which are not symmetric, and refines the best start.
-float search_scale(Group values) {
-  constexpr float kStarts[] = {-137, -130, -123, -116, -109, 123, 116, 109};
-  const float largest = extreme(values);
-  // Errors in large values count more. That raises the plain error by 2%, yet it brings SmolLM2's
-  // output 9% closer to the original in KL divergence.
-  const float inverse = reciprocal(largest);
-  float weights[kGroup];
-  for (int i = 0; i < kGroup; ++i) {
-    const float share = values[i] * inverse;
-    weights[i] = 0.1F + share * share;
+// Writes nibbles in the order in which nibble() reads them.
+template <int Count>
+void pack_nibbles(const uint8_t* codes, uint8_t* bytes) {
+  uint8_t packed[Count];
+  for (int i = 0; i < Count; ++i) packed[i] = (codes[i] & 15) | codes[i + Count] << 4;
+  std::memcpy(bytes, packed, Count);
+}
+
+// A block's codes, and its groups' steps and negated offsets as multiples of `d` and `dmin`.
+struct TwoLevels {
+  uint16_t d, dmin;
+  int scales[16], mins[8];
+  uint8_t codes[256];
+};
+
+// For types without offsets. The scales are signed, so the largest takes their negative end.
+template <class Levels, class Scales, class Block>
+TwoLevels fit_scales(const Batch<Block>& batch, std::span<const float> starts) {
+  constexpr int kParts = Batch<Block>::kParts;
+  Groups<Block::kGroup, Levels> parts[kParts];
+  Fit fits[kParts];
+  for (int p = 0; p < kParts; ++p) {
+    parts[p] = batch.template part<Levels>(p);
+    fits[p] = parts[p].search_step(starts);
   }
-  Fit best;
-  for (const float start : kStarts) {
-    const Fit fit = refit(values, weights, largest / start);
-    if (fit.explained > best.explained) best = fit;
+  TwoLevels out;
+  out.d = unit_of(fits, &Fit::step, Scales::kLow);
+  const Lanes d = search::all(f16_to_float(out.d));
+  for (int p = 0; p < kParts; ++p) {
+    Fit best;
+    Lanes scales{};
+    for (const float side : {-0.499F, 0.499F}) {
+      const Lanes scale = Scales::level(fits[p].step * search::reciprocal(d) + side);
+      scales = best.improve(parts[p].evaluate(d * scale, Lanes{})) ? scale : scales;
+    }
+    for (int lane = 0; lane < kLanes; ++lane) out.scales[p * kLanes + lane] = scales[lane];
+    parts[p].write_codes(best, out.codes + p * batch.kPartValues);
   }
-  return refit(values, weights, best.scale).scale;
+  return out;
 }
 
-void write_iq4_codes(Group values, float scale, uint8_t* codes) {
-  const std::array<int, kGroup> cells = cells_at(values, scale);
-  for (int i = 0; i < kGroup / 2; ++i) {
-    codes[i] = kNearest.code[cells[i]] | kNearest.code[cells[i + kGroup / 2]] << 4;
+// For Q4_K and Q5_K, whose offsets cannot be positive.
+template <class Levels, class Block>
+TwoLevels fit_scales_and_mins(const Batch<Block>& batch) {
+  using Scales = Integers<0, 63>;
+  constexpr int kParts = Batch<Block>::kParts;
+  Groups<Block::kGroup, Levels> parts[kParts];
+  Fit fits[kParts];
+  for (int p = 0; p < kParts; ++p) {
+    parts[p] = batch.template part<Levels>(p);
+    fits[p] = parts[p].search_step_and_offset(kMargins, 0);
+  }
+  TwoLevels out;
+  out.d = unit_of(fits, &Fit::step, Scales::kHigh);
+  out.dmin = unit_of(fits, &Fit::offset, -Scales::kHigh);
+  const Lanes d = search::all(f16_to_float(out.d)), dmin = search::all(f16_to_float(out.dmin));
+  for (int p = 0; p < kParts; ++p) {
+    Fit best;
+    Lanes scales{}, mins{};
+    for (const float nudge : {0.0F, -1.0F, 1.0F}) {
+      const Lanes scale = Scales::level(fits[p].step * search::reciprocal(d) + nudge);
+      // The offset makes up for the step's rounding, so that the middle level stays.
+      const Lanes offset = fits[p].offset + (fits[p].step - d * scale) * (Levels::kHigh / 2.0F);
+      for (const float side : {-0.499F, 0.499F}) {
+        const Lanes min = Scales::level(side - offset * search::reciprocal(dmin));
+        const auto better = best.improve(parts[p].evaluate(d * scale, -dmin * min));
+        scales = better ? scale : scales;
+        mins = better ? min : mins;
+      }
+    }
+    for (int lane = 0; lane < kLanes; ++lane) {
+      out.scales[p * kLanes + lane] = scales[lane];
+      out.mins[p * kLanes + lane] = mins[lane];
+    }
+    parts[p].write_codes(best, out.codes + p * batch.kPartValues);
+  }
+  return out;
+}
+
+// Without importance the step is the plain one, which keeps loading quick.
+void encode_batch(const Batch<BlockQ8_0>& batch, BlockQ8_0* blocks) {
+  constexpr int kValues = BlockQ8_0::kValues;
+  const Lanes searched =
+      batch.weighted ? batch.part<Integers<-127, 127>>(0, 0).search_step(kQ8Starts).step : Lanes{};
+  for (int j = 0; j < kLanes; ++j) {
+    const std::span values(batch.values + j * kValues, kValues);
+    blocks[j].d = to_half(batch.weighted ? std::abs(searched[j]) : largest_magnitude(values) / 127);
+    const float step = f16_to_float(blocks[j].d), factor = step == 0 ? 0 : 1 / step;
+    int8_t codes[kValues];
+    for (int i = 0; i < kValues; ++i) {
+      const float code = values[i] * factor;
+      const int rounded = static_cast<int>(code + std::copysign(0.5F, code));
+      codes[i] = static_cast<int8_t>(std::min(std::max(rounded, -127), 127));
+    }
+    std::memcpy(blocks[j].codes, codes, sizeof codes);
   }
 }
 
-// In each type the codes are chosen for the scale as it is stored, after its rounding.
-
-void encode_block(Group values, BlockQ8_0& block) {
-  block.d = float_to_f16(largest_magnitude(values) / 127);
-  const float factor = reciprocal(f16_to_float(block.d));
-  int8_t codes[kGroup];
-  for (int i = 0; i < kGroup; ++i) {
-    const float code = values[i] * factor;
-    const int rounded = static_cast<int>(code + std::copysign(0.5F, code));
-    codes[i] = static_cast<int8_t>(std::min(std::max(rounded, -127), 127));
+void encode_batch(const Batch<BlockIq4Nl>& batch, BlockIq4Nl* blocks) {
+  const auto groups = batch.part<search::Iq4Levels>(0);
+  const Fit fit = round_to_halves(groups.search_step(batch.iq4_starts()));
+  uint8_t codes[kLanes * 32];
+  groups.write_codes(fit, codes);
+  for (int j = 0; j < kLanes; ++j) {
+    blocks[j].d = to_half(fit.step[j]);
+    pack_nibbles<16>(codes + 32 * j, blocks[j].codes);
   }
-  std::memcpy(block.codes, codes, sizeof codes);
 }
 
-void encode_block(Group values, BlockIq4Nl& block) {
-  block.d = float_to_f16(search_scale(values));
-  write_iq4_codes(values, f16_to_float(block.d), block.codes);
+void encode_batch(const Batch<BlockQ5_1>& batch, BlockQ5_1* blocks) {
+  const auto groups = batch.part<Integers<0, 31>>(0);
+  const Fit fit = round_to_halves(groups.search_step_and_offset(kMargins, kAnyOffset));
+  uint8_t codes[kLanes * 32];
+  groups.write_codes(fit, codes);
+  for (int j = 0; j < kLanes; ++j) {
+    blocks[j].d = to_half(fit.step[j]);
+    blocks[j].m = to_half(fit.offset[j]);
+    pack_nibbles<16>(codes + 32 * j, blocks[j].codes);
+    for (int i = 0; i < 32; ++i) blocks[j].high[i / 8] |= (codes[32 * j + i] >> 4) << i % 8;
+  }
 }
 
-void encode_block(std::span<const float, BlockIq4Xs::kValues> values, BlockIq4Xs& block) {
-  constexpr int kGroups = BlockIq4Xs::kValues / kGroup;
-  const auto group = [&](int j) { return values.subspan(j * kGroup).first<kGroup>(); };
-  float scales[kGroups];
-  for (int j = 0; j < kGroups; ++j) scales[j] = search_scale(group(j));
-  // The groups' scales run from -32 to 31, so the largest takes the negative end.
-  block.d = float_to_f16(extreme(scales) / -32);
-  const float d = f16_to_float(block.d);
-  for (int j = 0; j < kGroups; ++j) {
-    const int stored = static_cast<int>(std::clamp(scales[j] * reciprocal(d) + 32.5F, 0.0F, 63.0F));
-    block.scales_low[j / 2] |= (stored & 15) << 4 * (j % 2);
-    block.scales_high |= (stored >> 4) << 2 * j;
-    write_iq4_codes(group(j), d * (stored - 32), block.codes + j * kGroup / 2);
+void encode_batch(const Batch<BlockMq4V2>& batch, BlockMq4V2* blocks) {
+  const auto groups = batch.part<Integers<0, 15>>(0, kRotatedEmphasis);
+  const Fit fit = round_to_halves(groups.search_step_and_offset(kRotatedMargins, kAnyOffset));
+  uint8_t codes[kLanes * 128];
+  groups.write_codes(fit, codes);
+  for (int j = 0; j < kLanes; ++j) {
+    blocks[j / 2].halves[j % 2] = {to_half(fit.step[j]), to_half(fit.offset[j])};
+  }
+  for (int i = 0; i < kLanes * 64; ++i) {
+    blocks[i / 128].codes[i % 128] = codes[2 * i] | codes[2 * i + 1] << 4;
+  }
+}
+
+void encode_batch(const Batch<BlockIq4Xs>& batch, BlockIq4Xs* block) {
+  const TwoLevels fit = fit_scales<search::Iq4Levels, Integers<-32, 31>>(batch, batch.iq4_starts());
+  block->d = fit.d;
+  for (int j = 0; j < 8; ++j) {
+    const int stored = fit.scales[j] + 32;
+    block->scales_low[j / 2] |= (stored & 15) << 4 * (j % 2);
+    block->scales_high |= (stored >> 4) << 2 * j;
+    pack_nibbles<16>(fit.codes + 32 * j, block->codes + 16 * j);
+  }
+}
+
+void encode_batch(const Batch<BlockQ6K>& batch, BlockQ6K* block) {
+  const TwoLevels fit = fit_scales<Integers<-32, 31>, Integers<-128, 127>>(batch, kQ6Starts);
+  block->d = fit.d;
+  std::ranges::copy(fit.scales, block->scales);
+  for (int j = 0; j < 2; ++j) pack_nibbles<64>(fit.codes + 128 * j, block->codes + 64 * j);
+  for (int i = 0; i < 256; ++i) {
+    block->high[i / 128 * 32 + i % 32] |= (fit.codes[i] >> 4) << 2 * (i / 32 % 4);
   }
 }
 
 template <class Block>
-void encode_blocks(std::span<const float> values, std::byte* out) {
-  for (; !values.empty(); values = values.subspan(Block::kValues), out += sizeof(Block)) {
-    Block block{};
-    encode_block(values.first<Block::kValues>(), block);
-    std::memcpy(out, &block, sizeof block);
+  requires std::same_as<Block, BlockQ4K> || std::same_as<Block, BlockQ5K>
+void encode_batch(const Batch<Block>& batch, Block* block) {
+  constexpr bool kFiveBits = std::same_as<Block, BlockQ5K>;
+  const TwoLevels fit = fit_scales_and_mins<Integers<0, kFiveBits ? 31 : 15>>(batch);
+  block->d = fit.d;
+  block->dmin = fit.dmin;
+  for (int j = 0; j < 4; ++j) {
+    block->groups.bytes[j] = fit.scales[j] | (fit.scales[j + 4] >> 4) << 6;
+    block->groups.bytes[j + 4] = fit.mins[j] | (fit.mins[j + 4] >> 4) << 6;
+    block->groups.bytes[j + 8] = (fit.scales[j + 4] & 15) | (fit.mins[j + 4] & 15) << 4;
+    pack_nibbles<32>(fit.codes + 64 * j, block->codes + 32 * j);
   }
+  if constexpr (kFiveBits) {
+    for (int i = 0; i < 256; ++i) block->high[i % 32] |= (fit.codes[i] >> 4) << i / 32;
+  }
+}
+
+// Only the ratios within a group matter. The floor keeps a value of no importance near its own.
+template <int Size>
+void normalise_importance(const float* importance, float* out) {
+  float largest = std::numeric_limits<float>::min();
+  for (int i = 0; i < Size; ++i) largest = std::max(largest, importance[i]);
+  for (int i = 0; i < Size; ++i) out[i] = importance[i] / largest + 0x1p-20F;
+}
+
+template <class Block>
+bool encode_blocks(std::span<const float> values, std::span<const float> importance, std::byte* out,
+                   float limit) {
+  if (!(largest_magnitude(values) <= limit)) return false;
+  Batch<Block> batch{.weighted = !importance.empty()};
+  for (size_t first = 0; first < values.size(); first += batch.kValues) {
+    // Lanes past the end keep the values before them, and their blocks are dropped.
+    const size_t count = std::min<size_t>(batch.kValues, values.size() - first);
+    std::copy_n(&values[first], count, batch.values);
+    for (size_t i = 0; batch.weighted && i < count; i += Block::kGroup) {
+      normalise_importance<Block::kGroup>(&importance[first + i], batch.importance + i);
+    }
+    Block blocks[Batch<Block>::kBlocks] = {};
+    encode_batch(batch, blocks);
+    std::memcpy(out + first / Block::kValues * sizeof(Block), blocks,
+                count / Block::kValues * sizeof(Block));
+  }
+  return true;
 }
 
 }  // namespace
 
-bool encode(DType type, std::span<const float> values, std::span<std::byte> blocks) {
-  for (size_t i = 0; i < values.size(); i += kGroup) {
-    if (!(largest_magnitude(values.subspan(i).first<kGroup>()) <= kMaxValue)) return false;
+bool encode(DType type, std::span<const float> values, std::span<std::byte> blocks,
+            std::span<const float> importance) {
+  switch (type) {
+    case DType::kQ8_0:
+      return encode_blocks<BlockQ8_0>(values, importance, blocks.data(), 0x1p22F);
+    case DType::kQ6_K:
+      return encode_blocks<BlockQ6K>(values, importance, blocks.data(), 0x1p22F);
+    case DType::kIQ4_NL:
+      return encode_blocks<BlockIq4Nl>(values, importance, blocks.data(), 0x1p22F);
+    case DType::kIQ4_XS:
+      return encode_blocks<BlockIq4Xs>(values, importance, blocks.data(), 0x1p22F);
+    case DType::kQ4_K:
+      return encode_blocks<BlockQ4K>(values, importance, blocks.data(), 0x1p21F);
+    case DType::kQ5_K:
+      return encode_blocks<BlockQ5K>(values, importance, blocks.data(), 0x1p21F);
+    case DType::kQ5_1:
+      return encode_blocks<BlockQ5_1>(values, importance, blocks.data(), 0x1p15F);
+    case DType::kMQ4V2:
+      return encode_blocks<BlockMq4V2>(values, importance, blocks.data(), 0x1p15F);
+    default:
+      fail("Lockstep reads {} but cannot write it", traits(type).name);
   }
-  if (type == DType::kQ8_0) {
-    encode_blocks<BlockQ8_0>(values, blocks.data());
-  } else if (type == DType::kIQ4_NL) {
-    encode_blocks<BlockIq4Nl>(values, blocks.data());
-  } else {
-    encode_blocks<BlockIq4Xs>(values, blocks.data());
-  }
-  return true;
 }
 
 }  // namespace lockstep

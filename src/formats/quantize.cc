@@ -1,13 +1,10 @@
 #include "formats/quantize.h"
 
-#include <algorithm>
-#include <atomic>
 #include <mutex>
 
 #include "base/thread_pool.h"
-#include "formats/codec.h"
-#include "formats/encoder.h"
 #include "formats/model_file.h"
+#include "formats/tensor_encoder.h"
 
 namespace lockstep {
 namespace {
@@ -17,30 +14,12 @@ class Quantizer {
  public:
   explicit Quantizer(int threads) : pool_(threads) {}
 
-  Tensor quantize(std::string_view name, const Tensor& from, const TensorInfo& to) {
-    std::vector<std::byte> bytes(to.size_bytes());
+  Tensor quantize(std::string_view name, const Tensor& from, DType type) {
     const std::scoped_lock lock(mutex_);
-    const int64_t values = to.rows * to.columns;
-    const int value_bytes = traits(from.type).block_bytes;
-    const TypeTraits& block = traits(to.type);
-    std::atomic<bool> encodable = true;
-    // Blocks fill the rows, so the matrix is one run of them.
-    pool_.for_each((values + kBatch - 1) / kBatch, [&](int64_t batch, int /*thread*/) {
-      float buffer[kBatch];
-      const int64_t first = batch * kBatch;
-      const std::span run(buffer, std::min(kBatch, values - first));
-      decode(from.type, from.bytes.subspan(first * value_bytes), run);
-      const auto blocks = std::span(bytes).subspan(first / block.block_values * block.block_bytes);
-      if (!encode(to.type, run, blocks)) encodable = false;
-    });
-    if (!encodable)
-      fail("tensor {} holds NaN or huge values, so it cannot be quantised", quote(name));
-    return make_tensor(to, std::move(bytes));
+    return encode_tensor(name, from, type, {}, pool_);
   }
 
  private:
-  static constexpr int64_t kBatch = 4096;
-
   std::mutex mutex_;
   ThreadPool pool_;
 };
@@ -73,7 +52,7 @@ void quantize_on_read(LazyTensors& tensors, DType type, int threads) {
                         tensor.info.columns};
     if (to.type == tensor.info.type) continue;
     tensor = {to, [quantizer, to, name = name, read = std::move(tensor.read)] {
-                return quantizer->quantize(name, read(), to);
+                return quantizer->quantize(name, read(), to.type);
               }};
   }
 }
