@@ -21,8 +21,8 @@ inline constexpr int kUnitColumns = 256;
 
 // A thread's scales for one unit. `shared` is stored once for the four lanes of a quad.
 struct Header {
-  uint32_t own[2];
-  uint32_t shared[2];
+  uint32_t own[4];
+  uint32_t shared[4];
 };
 
 // `thread` counts over the tile's warps.

@@ -23,22 +23,14 @@ struct Source {
   }
 };
 
-template <class Format, class Block>
-__device__ float magnitude(const Block& block) {
-  if constexpr (std::is_same_v<Format, HalfFormat>) {
-    return fabsf(block.value(0));
-  } else {
-    return Format::magnitude(block);
-  }
-}
-
 // A warp finds a row's gain, which brings its magnitude into [2^14, 2^15), and stores the inverse.
 template <class Format, class Block>
 __global__ void find_row_scales(Source<Block> source, float* row_scales) {
   const int row = blockIdx.x;
   float largest = 0;
+#pragma unroll 1
   for (int i = threadIdx.x; row < source.rows && i < source.row_blocks(); i += kWarpSize) {
-    largest = fmaxf(largest, magnitude<Format>(source.row(row)[i]));
+    largest = fmaxf(largest, Format::magnitude(source.row(row)[i]));
   }
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
@@ -47,36 +39,37 @@ __global__ void find_row_scales(Source<Block> source, float* row_scales) {
   if (threadIdx.x == 0) row_scales[row] = ldexpf(1 / Format::kUnit, exponent - 14);
 }
 
-// A block packs one unit.
+// A block packs one unit. The upload takes far longer, so only the innermost loops are unrolled.
 template <class Format, class Block>
 __global__ void pack_units(Source<Block> source, const float* row_scales, char* packed) {
   char* unit = packed + (size_t(blockIdx.y) * gridDim.x + blockIdx.x) * Format::kUnitBytes;
   constexpr int kRun = 4 * Format::kSteps;
   Header header{};
-#pragma unroll
+#pragma unroll 1
   for (int part = 0; part < Format::kParts; ++part) {
     const int first = blockIdx.x * kUnitColumns + part * kRun / 32 * 128 + threadIdx.x % 4 * 32 +
                       part * kRun % 32;
     typename Format::Codes codes{};
-#pragma unroll
+#pragma unroll 1
     for (int which = 0; which < 2; ++which) {
       const int row = blockIdx.y * kTileRows + threadIdx.x / 4 * 2 + which;
       if (row >= source.rows || first >= source.columns) continue;
       const float gain = 1 / Format::kUnit / row_scales[row];
       const Block* block = source.row(row) + first / Block::kValues;
+      uint32_t words[Format::kRowWords] = {};
       if constexpr (std::is_same_v<Format, HalfFormat>) {
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
           const float value = first + i < source.columns ? block[i].value(0) : 0;
-          put_half(codes.rows[which][i / 2], i % 2, value * gain);
+          put_half(words[i / 2], i % 2, value * gain);
         }
       } else {
-        const int start = first % Block::kValues;
+        const int start = first & (Block::kValues - kRun);
         Format::pack_scales(header, *block, start, part, which, gain);
 #pragma unroll
-        for (int i = 0; i < kRun; ++i)
-          Format::pack_code(codes.rows[which], i, block->code(start + i));
+        for (int i = 0; i < kRun; ++i) Format::pack_code(words, i, block->code(start + i));
       }
+      memcpy(codes.rows[which], words, sizeof words);
     }
     Format::store_codes(codes, unit + Format::kHeaderBytes + part * Format::kPartBytes,
                         threadIdx.x);
@@ -132,16 +125,12 @@ void repack_as(std::span<const Tensor> parts, bool interleaved, char* packed, fl
 }  // namespace
 
 void repack(std::span<const Tensor> parts, bool interleaved, char* packed, float* row_scales) {
-  visit_format(parts[0].type, [&]<class Format>(Format) {
-    if constexpr (std::is_same_v<Format, HalfFormat>) {
-      visit_block(parts[0].type, [&]<class Block>(const Block*) {
-        if constexpr (Block::kValues == 1) {
-          repack_as<Format, Block>(parts, interleaved, packed, row_scales);
-        }
-      });
-    } else {
-      repack_as<Format, typename Format::Block>(parts, interleaved, packed, row_scales);
-    }
+  visit_block(parts[0].type, [&]<class Block>(const Block*) {
+    visit_format(parts[0].type, [&]<class Format>(Format) {
+      if constexpr (Format::template kPacks<Block>) {
+        repack_as<Format, Block>(parts, interleaved, packed, row_scales);
+      }
+    });
   });
 }
 
