@@ -94,7 +94,7 @@ class UnitMultiplier {
   __device__ UnitMultiplier(Ring& ring, Sums<N>& sums) : ring_(ring), sums_(sums) {}
 
   // Leaves the last stage for the caller to use and release.
-  __device__ void multiply(int units) {
+  __device__ __forceinline__ void multiply(int units) {
 #pragma unroll 1
     while (true) {
       Header header;
@@ -128,7 +128,7 @@ class UnitMultiplier {
   // after the first batch of the next. Nothing stays in flight from one unit to the next: the
   // compiler would set its registers aside for good, for each format.
   template <class Scales>
-  __device__ void multiply_by_group(const Codes& codes, const Scales& scales, uint32_t input,
+  __device__ __forceinline__ void multiply_by_group(const Codes& codes, const Scales& scales, uint32_t input,
                                     int part) {
     constexpr int kBatch = Format::kSteps / 2;
     const uint64_t b = matrix_descriptor(input, kCoreBytes, kEightBytes);
@@ -156,5 +156,20 @@ class UnitMultiplier {
   Sums<N>& sums_;
   int held_ = 0;
 };
+
+// Whether the kernel for so many tokens has the rare types. Zero columns stands for any.
+constexpr bool has_rare_types(int tokens, int fixed_columns) {
+  return fixed_columns == 0 && (tokens <= 16 || tokens % 32 == 0);
+}
+
+// UnitMultiplier::multiply() in a type's format. Without forced inlining, the compiler optimises
+// the loops once more for each level of calls.
+template <int N, int kColumns>
+__device__ __forceinline__ void multiply_units(Ring& ring, Sums<N>& sums, DType type, int units) {
+  visit_format<has_rare_types(N, kColumns)>(
+      type, [&]<class Format>(Format) __attribute__((always_inline)) {
+        UnitMultiplier<Format, N>(ring, sums).multiply(units);
+      });
+}
 
 }  // namespace lockstep::cuda

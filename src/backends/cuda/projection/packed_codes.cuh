@@ -9,9 +9,6 @@
 //   Scales                 made of the scales and biases of a thread's two rows
 //   pack_code(words, i, c)
 //   pair(words, s, row, i) weights 2i and 2i + 1 of a thread's row. Calls share their work.
-//
-// Every GEMM kernel has 64 copies of each format's pair(), so they decide how long a build takes.
-// They work on plain words, and whatever does not depend on the codes belongs in Scales.
 #pragma once
 
 #include "backends/cuda/ptx.cuh"
@@ -77,7 +74,8 @@ struct RingCodes {
 
   struct Scales {
     __device__ Scales(half2 scale, half2 bias)
-        : of_place{{scale, bias}, {__hmul2_rn(scale, __float2half2_rn(1.0F / (1 << kBits))), bias}} {}
+        : of_place{{scale, bias},
+                   {__hmul2_rn(scale, __float2half2_rn(1.0F / (1 << kBits))), bias}} {}
 
     ScaleAndBias of_place[2];
   };

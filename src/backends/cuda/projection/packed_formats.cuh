@@ -210,9 +210,14 @@ struct HalfFormat : From<BlockF32, BlockF16, BlockBf16>, PackedLayout<4, 8, 0, 0
   }
 };
 
-// Calls `visitor` with the format that a type is packed in.
+// A format costs each kernel's build the same time, so only some kernels have those of these types.
+constexpr bool is_rare(DType type) {
+  return type == DType::kQ2_K || type == DType::kQ4_1 || type == DType::kQ5_1;
+}
+
+// Calls `visitor` with the format that a type is packed in. Without kRare the type is not rare.
 #pragma nv_exec_check_disable
-template <class Visitor>
+template <bool kRare = true, class Visitor>
 __host__ __device__ __forceinline__ decltype(auto) visit_format(DType type, Visitor&& visitor) {
   switch (type) {
     case DType::kIQ4_XS:
@@ -222,20 +227,23 @@ __host__ __device__ __forceinline__ decltype(auto) visit_format(DType type, Visi
     case DType::kMQ4:
     case DType::kMQ4V2:
       return visitor(Mq4Format{});
-    case DType::kQ2_K:
-      return visitor(Q2KFormat{});
     case DType::kQ4_K:
       return visitor(Q4KFormat{});
     case DType::kQ5_K:
       return visitor(Q5KFormat{});
     case DType::kQ6_K:
       return visitor(Q6KFormat{});
-    case DType::kQ4_1:
-      return visitor(Q41Format{});
-    case DType::kQ5_1:
-      return visitor(Q51Format{});
     case DType::kQ8_0:
       return visitor(Q8Format{});
+    case DType::kQ2_K:
+      if constexpr (kRare) return visitor(Q2KFormat{});
+      break;
+    case DType::kQ4_1:
+      if constexpr (kRare) return visitor(Q41Format{});
+      break;
+    case DType::kQ5_1:
+      if constexpr (kRare) return visitor(Q51Format{});
+      break;
     case DType::kF32:
     case DType::kF16:
     case DType::kBF16:

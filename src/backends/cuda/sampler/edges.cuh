@@ -2,6 +2,8 @@
 // p x kCandidates + c holds the edge from predecessor p to candidate c.
 #pragma once
 
+#include <type_traits>
+
 #include "backends/cuda/sampler/ranking.cuh"
 #include "formats/blocks.h"
 #include "ops/selector.h"
@@ -67,14 +69,17 @@ class EdgeProducts {
     const bool before = row < kCandidates;
     const CodebookView book = before ? books.predecessors : books.successors;
     const Token token = before ? ends.before[row] : ends.after[row - kCandidates];
-    float values[kLoads];
+    float values[kLoads] = {};
     visit_block(book.type, [&]<class Block>(const Block*) {
-      const Block* blocks = reinterpret_cast<const Block*>(book.bytes) +
-                            size_t(token) * (books.rank / Block::kValues);
+      // A codebook is never rotated.
+      if constexpr (!std::is_same_v<Block, BlockMq4> && !std::is_same_v<Block, BlockMq4V2>) {
+        const Block* blocks = reinterpret_cast<const Block*>(book.bytes) +
+                              size_t(token) * (books.rank / Block::kValues);
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        const unsigned column = min(first + place + i * kRowThreads, books.rank - 1);
-        values[i] = blocks[column / Block::kValues].value(column % Block::kValues);
+        for (int i = 0; i < kLoads; ++i) {
+          const unsigned column = min(first + place + i * kRowThreads, books.rank - 1);
+          values[i] = blocks[column / Block::kValues].value(column % Block::kValues);
+        }
       }
     });
 #pragma unroll
