@@ -23,7 +23,7 @@ ByteView OperandBytes::view(const Prompts& prompts) const {
 }
 
 ByteView bytes_to_fill(const OperandView& out, const Prompts& prompts) {
-  if (!out.bytes) return {};
+  if (!out.bytes || out.history->expected()) return {};
   out.bytes->set_held(prompts);
   return out.bytes->view(prompts);
 }
@@ -33,12 +33,18 @@ DeviceOperand::DeviceOperand(int rows, int width, bool with_bytes)
     : values_(size_t(round_up(rows, 128)) * round_up(width, 2 * OperandView::kGroup)),
       squares_(size_t(round_up(rows, 128)) * divide_up(width, OperandView::kGroup)),
       bytes_(with_bytes ? std::make_unique<OperandBytes>(rows, width) : nullptr),
-      view_{values_.data(), squares_.data(), width, round_up(rows, 128), false, 0, bytes_.get()} {}
+      view_{.data = values_.data(),
+            .squares = squares_.data(),
+            .width = width,
+            .row_capacity = round_up(rows, 128),
+            .bytes = bytes_.get(),
+            .history = &history_} {}
 
 const OperandView& DeviceOperand::view_to_fill(std::optional<float> epsilon) {
   view_.normed = epsilon.has_value();
   view_.epsilon = epsilon.value_or(0);
   if (bytes_) bytes_->set_held({});
+  history_ = {};
   return view_;
 }
 
@@ -70,10 +76,8 @@ std::unique_ptr<Rows> make_rows(int rows, int width) {
 }
 
 std::unique_ptr<Operand> make_operand(const Context& context, int width) {
-  const Routes& routes = context.routes();
-  const bool with_bytes = routes.options().prefill_activations == 8 &&
-                          routes.admits(Route::kTensorGemm) && routes.admits(Route::kByteGemm);
-  return std::make_unique<DeviceOperand>(context.capacity().rows, width, with_bytes);
+  return std::make_unique<DeviceOperand>(context.capacity().rows, width,
+                                         prompts_take_bytes(context.routes()));
 }
 
 }  // namespace lockstep::cuda

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "backends/cuda/operand_bytes.cuh"
+#include "backends/cuda/rotation/history.h"
 #include "backends/cuda/runtime.h"
 #include "ops/activations.h"
 
@@ -39,7 +40,9 @@ struct OperandView {
   int row_capacity;  // a multiple of 128
   bool normed;
   float epsilon;
-  OperandBytes* bytes;  // on the host; null unless prompts are multiplied from 8 bits
+  OperandBytes* bytes;       // on the host; null unless prompts are multiplied from 8 bits
+  OperandHistory* history;   // on the host
+  float unit = 1 / kShrink;  // what a stored 1 stands for; a rotated copy has its own
 
   __host__ __device__ static constexpr int place_of(int column) {
     return (column & ~127) | (column >> 2 & 7) << 4 | (column >> 1 & 1) << 3 |
@@ -77,13 +80,13 @@ struct OperandView {
   }
   __device__ void load_group(int row, int group, GroupShare& share) const {
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const uint4 vector = *share_vector(row, group, j);
-      share[j] = as_half2(vector.x);
-      share[j + 4] = as_half2(vector.y);
-      share[j + 8] = as_half2(vector.z);
-      share[j + 12] = as_half2(vector.w);
-    }
+    for (int j = 0; j < 4; ++j) set_share(share, j, *share_vector(row, group, j));
+  }
+  __device__ static void set_share(GroupShare& share, int j, uint4 vector) {
+    share[j] = as_half2(vector.x);
+    share[j + 4] = as_half2(vector.y);
+    share[j + 8] = as_half2(vector.z);
+    share[j + 12] = as_half2(vector.w);
   }
   // Pairs j, j + 4, j + 8 and j + 12 of a thread's share are one row of a core matrix.
   __device__ uint4* share_vector(int row, int group, int j) const {
@@ -95,13 +98,13 @@ struct OperandView {
 
   // What a row's stored values must be multiplied by.
   __host__ __device__ float scale(int row) const {
-    if (!normed) return 1 / kShrink;
+    if (!normed) return unit;
     float sum = 0;
 #ifdef __CUDA_ARCH__
 #pragma unroll 20
 #endif
     for (int group = 0; group < groups(); ++group) sum += squares[group * row_capacity + row];
-    return 1 / kShrink / sqrtf(sum / width + epsilon);
+    return unit / sqrtf(sum / width + epsilon);
   }
 };
 
@@ -134,6 +137,7 @@ class DeviceOperand final : public Operand {
   DeviceArray<half> values_;
   DeviceArray<float> squares_;
   std::unique_ptr<OperandBytes> bytes_;
+  OperandHistory history_;
   OperandView view_;
 };
 
@@ -143,7 +147,7 @@ inline OperandView view_to_fill(Operand& out, std::optional<float> epsilon = {})
   return static_cast<DeviceOperand&>(out).view_to_fill(epsilon);
 }
 // For the op that fills `out`, after its last view_to_fill(): a promise to store the bytes of every
-// group of every prompt row as well, if the view is not null.
+// group of every prompt row as well, if the view is not null. Rotated weights have no use for them.
 ByteView bytes_to_fill(const OperandView& out, const Prompts& prompts);
 
 }  // namespace lockstep::cuda

@@ -44,6 +44,7 @@ void Context::begin_pass() {
 void Context::enter(const DeviceStep& step, const StepBounds& bounds) {
   step_ = step;
   bounds_ = bounds;
+  ++steps_;
   first_of_step_ = true;
 }
 

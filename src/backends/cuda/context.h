@@ -38,6 +38,8 @@ class Context {
   void enter(const DeviceStep& step, const StepBounds& bounds);
   const DeviceStep& step() const { return step_; }
   const StepBounds& bounds() const { return bounds_; }
+  // How many have been entered, so that what the host notes during one can expire with it.
+  uint64_t steps() const { return steps_; }
 
   // For an op with two arithmetics. A derived step has no prompts.
   Prompts prompts() const { return bounds_.prompts ? given_prompts_ : Prompts{}; }
@@ -90,6 +92,7 @@ class Context {
   StepBounds reply_bounds_;
   DeviceStep step_{};
   StepBounds bounds_;
+  uint64_t steps_ = 0;
   bool first_of_step_ = true;
   int launches_ = 0;
   std::unordered_set<const void*> prepared_;  // kernels whose attributes are set

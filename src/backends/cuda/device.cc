@@ -41,6 +41,8 @@ class CudaBackend final : public Backend {
   }
   std::unique_ptr<Embedding> make_embedding(std::shared_ptr<const TokenTable> table,
                                             const Norm& norm) override {
+    const TypeTraits& type = traits(type_of(*table));
+    if (type.rotated) fail("an embedding table cannot have the rotated type {}", type.name);
     return cuda::make_embedding(context_, std::move(table), norm);
   }
   std::unique_ptr<Head> make_head(std::shared_ptr<const TokenTable> table) override {

@@ -19,6 +19,8 @@ std::unique_ptr<ResidualProjection> make_residual_projection(Context& context,
                                                              const Tensor& weights,
                                                              const Norm& norm);
 std::shared_ptr<const TokenTable> make_token_table(Context& context, const Tensor& weights);
+DType type_of(const TokenTable& table);
+// The table is not rotated.
 std::unique_ptr<Embedding> make_embedding(Context& context, std::shared_ptr<const TokenTable> table,
                                           const Norm& norm);
 std::unique_ptr<Head> make_head(Context& context, std::shared_ptr<const TokenTable> table);

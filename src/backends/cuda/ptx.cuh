@@ -24,6 +24,20 @@ __device__ inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selecto
   return out;
 }
 
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
+// Returns the counter's old value. The thread sees what those who added before it had written.
+__device__ inline unsigned add_in_order(unsigned* counter, unsigned amount) {
+  unsigned old;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
+               : "=r"(old)
+               : "l"(__cvta_generic_to_global(counter)), "r"(amount)
+               : "memory");
+  return old;
+}
+
 // Starts copying 16 bytes to shared memory, past L1. Those after the first `bytes` become zeros.
 __device__ inline void start_copy(uint32_t to, const void* from, int bytes = 16) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to),

@@ -50,6 +50,9 @@ constexpr std::array kTable{
           any_shape},
     Entry{Route::kWarpGemm, "warp-gemm",
           "projections with mma.sync, where tensor-gemm is not (sm_80)", from<800>, any_shape},
+    Entry{Route::kFusedRotation, "fused-rotation",
+          "the input of MQ4 weights is rotated by the kernel that makes it (sm_80)", from<800>,
+          any_shape},
     Entry{Route::kFusedGdn, "fused-gdn", "a Gated DeltaNet layer's core in one kernel (sm_80)",
           from<800>, any_shape},
     Entry{Route::kChunkedGdn, "chunked-gdn",
@@ -92,5 +95,10 @@ std::vector<RouteInfo> Routes::list() const {
 }
 
 std::string_view Routes::name(Route route) { return entry(route).name; }
+
+bool prompts_take_bytes(const Routes& routes) {
+  return routes.options().prefill_activations == 8 && routes.admits(Route::kTensorGemm) &&
+         routes.admits(Route::kByteGemm);
+}
 
 }  // namespace lockstep::cuda

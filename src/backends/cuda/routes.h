@@ -19,6 +19,7 @@ enum class Route {
   kPrefillGemm,
   kByteGemm,
   kWarpGemm,
+  kFusedRotation,
   kFusedGdn,
   kChunkedGdn,
   kSplitAttention,
@@ -57,5 +58,8 @@ class Routes {
   Card card_;
   DeviceOptions options_;
 };
+
+// Whether packed matrices multiply the rows of prompts from 8 bits.
+bool prompts_take_bytes(const Routes& routes);
 
 }  // namespace lockstep::cuda

@@ -12,6 +12,7 @@
 
 #include "backends/cuda/attention/attention.h"
 #include "backends/cuda/attention/walker.cuh"
+#include "backends/cuda/rotation/basis.cuh"
 
 namespace lockstep::cuda {
 namespace attention {
@@ -87,9 +88,10 @@ __global__ void __maxnreg__(kLanes != Lanes::kSingleRows ? 255
 #endif
 }
 
-// Blocks: rows, query heads. A thread has two neighbouring values.
+// Blocks: rows, query heads. A thread has two neighbouring values. With a rotation, a head is a
+// span.
 __global__ void __launch_bounds__(kMaxHeadSize / 2, 8)
-    merge_segments(LayerView layer, Partials partials, OperandView out) {
+    merge_segments(LayerView layer, Partials partials, OperandView out, Rotation rotation) {
   constexpr int kBatch = 16;  // segments whose loads are in flight together
   allow_next_kernel();
   const int row = blockIdx.x;
@@ -98,6 +100,7 @@ __global__ void __launch_bounds__(kMaxHeadSize / 2, 8)
   const int size = layer.shape.head_size;
   if (row >= layer.step.counts->rows) return await_previous_kernel();
   const int last_segment = segments_through(horizon(layer.step, row, layer.shape.causal)) - 1;
+  if (rotation && warp_index() == 0) prefetch_factors(rotation, head);
   await_previous_kernel();
 
   const RowSlots place =
@@ -134,6 +137,9 @@ __global__ void __launch_bounds__(kMaxHeadSize / 2, 8)
            (layer.shape.gated ? sigmoid(gate_input) : 1);
   };
   out.store(row, head * size + index, finish(sum.x, gate.x), finish(sum.y, gate.y));
+  if (!rotation) return;
+  __syncthreads();
+  if (warp_index() == 0) RotatedSpan<kWarpSize>(rotation, out, head, row, row + 1).store();
 }
 
 // What every layer uses in turn, by its size in bytes.
@@ -162,6 +168,7 @@ class SplitAttention final : public Layer {
   SplitAttention(Context& context, const AttentionSpec& spec)
       : Layer(spec, context.capacity()),
         context_(context),
+        hint_(context),
         most_rows_(walked_rows(context.routes(), context.capacity(), spec.shape)),
         group_(spec.shape.query_heads / spec.shape.kv_heads),
         teams_(teams_of(group_)),
@@ -209,8 +216,11 @@ class SplitAttention final : public Layer {
         walk<Lanes::kChains>(layer, partials, division, blocks);
       }
     }
+    const OperandView filled = hint_.watch(view_to_fill(out));
+    const Rotation rotation =
+        Page::kSize == Rotation::kSpan ? RotationPromise::of_step(filled) : Rotation{};
     context_.launch(merge_segments, {dim3(rows(), partials.heads), dim3(Page::kSize / 2)}, layer,
-                    partials, view_to_fill(out));
+                    partials, filled, rotation);
   }
 
   void store(const Step& /*step*/, const Rows& in) override {
@@ -236,6 +246,7 @@ class SplitAttention final : public Layer {
   }
 
   Context& context_;
+  RotationHint hint_;
   int most_rows_;
   int group_;  // query heads for each KV head
   Teams teams_;

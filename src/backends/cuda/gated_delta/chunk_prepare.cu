@@ -181,27 +181,29 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
   extern __shared__ uint4 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Chunk chunk = pass.chunks[blockIdx.y];
-  const auto [key_heads, value_heads] = layer.shape;
-  KeyChunk& keys = pass.keys[blockIdx.y * key_heads + blockIdx.x];
-  ValueChunk* const values = pass.values + blockIdx.y * value_heads;
+  const int members = layer.members();
+  KeyChunk& keys = pass.keys[blockIdx.y * layer.shape.key_heads + blockIdx.x];
+  ValueChunk* const values = pass.values + blockIdx.y * layer.shape.value_heads;
   await_previous_kernel();
 
 #pragma unroll 1
   for (int part = kQ; part <= kK; ++part) {
-    Octet(layer, chunk, in, part, blockIdx.x).store_normalised(part, shared.keys, keys);
+    Octet(layer, chunk, in, part, layer.value_head(blockIdx.x, 0))
+        .store_normalised(part, shared.keys, keys);
   }
   __syncthreads();
   correlate(shared);
 #pragma unroll 1
-  for (int head = blockIdx.x; head < value_heads; head += key_heads) {
+  for (int member = 0; member < members; ++member) {
+    const int head = layer.value_head(blockIdx.x, member);
     Octet(layer, chunk, in, kV, head).store_values(values[head]);
   }
   __syncthreads();
 
   float2* const gates = shared.gates[warp_index()];
 #pragma unroll 1
-  for (int head = blockIdx.x + warp_index() / 2 * key_heads; head < value_heads;
-       head += kWarps / 2 * key_heads) {
+  for (int member = warp_index() / 2; member < members; member += kWarps / 2) {
+    const int head = layer.value_head(blockIdx.x, member);
     find_gates(gates, layer, chunk, in, head);
     solve(shared, gates, threadIdx.x % kChunkRows, values[head].mixing);
   }

@@ -244,7 +244,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int first = pass.run_bounds[blockIdx.z];
   const int end = pass.run_bounds[blockIdx.z + 1];
   HeadMemory& kept = layer.memory(pass.chunks[first].slot, head);
-  const KeyChunk* const keys = pass.keys + head % shape.key_heads;
+  const KeyChunk* const keys = pass.keys + shape.key_head_of(head);
   ValueChunk* const values = pass.values + head;
   allow_next_kernel();
   await_previous_kernel();

@@ -11,6 +11,7 @@
 #include "backends/cuda/gated_delta/batch.cuh"
 #include "backends/cuda/gated_delta/itinerary.cuh"
 #include "backends/cuda/overlap.cuh"
+#include "backends/cuda/rotation/basis.cuh"
 
 namespace lockstep::cuda::gated_delta {
 namespace {
@@ -67,11 +68,27 @@ __device__ void walk(State& state, Batch<kMaxTreeRows>& batch, const Move* moves
   }
 }
 
+constexpr int kHeadsToASpan = Rotation::kSpan / kSize;
+
+// The later of two neighbouring heads' blocks rotates their outputs, with a warp for kRows / kWarps
+// rows.
+template <int kRows>
+__device__ void rotate_outputs(const Rotation& rotation, const OperandView& out, int first_row,
+                               int rows) {
+  using Span = RotatedSpan<kWarp / divide_up(kRows, kWarps)>;
+  const int head = blockIdx.x;
+  const int row = first_row + threadIdx.x / kWarp * Span::kRows, end_row = first_row + rows;
+  __syncthreads();
+  if (row >= end_row) return;
+  for_each_completed_span(rotation, out, row, {head, head + 1, kHeadsToASpan},
+                          [&](int span) { Span(rotation, out, span, row, end_row).store(); });
+}
+
 // Two blocks fit on a multiprocessor, or one beside a projection's. Without kTrees, no lane has
 // drafts or names accepted ones.
 template <bool kTrees>
 __global__ void __launch_bounds__(kThreads, 2)
-    fused_kernel(Layer layer, DeviceStep step, RowsView in, OperandView out) {
+    fused_kernel(Layer layer, DeviceStep step, RowsView in, OperandView out, Rotation rotation) {
   constexpr int kRows = kTrees ? kMaxTreeRows : 1;
   __shared__ Batch<kRows> batch;
   __shared__ Itinerary itinerary;
@@ -98,6 +115,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (accepted != 0) replay(state, batch, layer.log(lane.slot, head), accepted);
     __syncthreads();
   }
+  if (rotation && threadIdx.x < kWarp) prefetch_factors(rotation, head / kHeadsToASpan);
   await_previous_kernel();
 
   channels.fetch(layer, in, lane.first_row, rows);
@@ -115,6 +133,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   emit(batch, lane.first_row, rows, layer.epsilon, log, out);
   if (!drafts) state.save(memory);
   channels.save(memory);
+  if (rotation) rotate_outputs<kRows>(rotation, out, lane.first_row, rows);
 }
 
 }  // namespace
@@ -123,7 +142,7 @@ void launch_fused(Context& context, const Layer& layer, RowsView in, const Opera
   const StepBounds& bounds = context.bounds();
   const auto kernel = bounds.drafts ? fused_kernel<true> : fused_kernel<false>;
   context.launch(kernel, {dim3(layer.shape.value_heads, bounds.lanes), dim3(kThreads)}, layer,
-                 context.step(), in, out);
+                 context.step(), in, out, RotationPromise::of_step(out));
 }
 
 }  // namespace lockstep::cuda::gated_delta

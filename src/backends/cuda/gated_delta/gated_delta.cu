@@ -2,6 +2,7 @@
 #include "backends/cuda/gated_delta/chunked.cuh"
 #include "backends/cuda/ops.h"
 #include "backends/cuda/overlap.cuh"
+#include "backends/cuda/rotation/basis.cuh"
 
 namespace lockstep::cuda {
 namespace gated_delta {
@@ -112,6 +113,7 @@ class DeviceGatedDelta final : public GatedDelta {
  public:
   DeviceGatedDelta(Context& context, const GatedDeltaSpec& spec)
       : context_(context),
+        hint_(context),
         fused_(context.routes().admits(Route::kFusedGdn, spec.shape)),
         conv_(spec.conv),
         decay_(spec.decay),
@@ -139,7 +141,7 @@ class DeviceGatedDelta final : public GatedDelta {
   std::string_view route() const override { return route_; }
 
   void run(const Step& /*step*/, const Rows& in, Operand& out) override {
-    const OperandView filled = view_to_fill(out);
+    const OperandView filled = hint_.watch(view_to_fill(out));
     context_.for_replies([&] {
       if (fused_) {
         launch_fused(context_, layer_, view(in), filled);
@@ -163,6 +165,7 @@ class DeviceGatedDelta final : public GatedDelta {
   }
 
   Context& context_;
+  RotationHint hint_;
   bool fused_;
   ChunkedPrompts* chunked_ = nullptr;
   std::string route_;

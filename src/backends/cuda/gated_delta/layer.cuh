@@ -85,9 +85,15 @@ struct Layer {
     return past;
   }
 
-  // Where a head's inputs lie in a row.
+  // Number `member` of the value heads that read a key head.
+  __device__ int value_head(int key_head, int member) const {
+    return shape.grouped ? key_head * members() + member : member * shape.key_heads + key_head;
+  }
+  __device__ int members() const { return shape.value_heads / shape.key_heads; }
+
+  // Where a value head's inputs lie in a row.
   __device__ int column(int part, int head) const {
-    return kSize * (part < kV ? part * shape.key_heads + head % shape.key_heads
+    return kSize * (part < kV ? part * shape.key_heads + shape.key_head_of(head)
                               : 2 * shape.key_heads + (part - kV) * shape.value_heads + head);
   }
   __device__ int a_column(int head) const {

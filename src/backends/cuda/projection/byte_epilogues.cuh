@@ -19,7 +19,8 @@ struct ByteGemm {
   int groups;  // of x
   int tokens;
   Epilogue epilogue;
-  ByteView out;  // of the epilogue's operand
+  ByteView out;       // of the epilogue's operand, or null
+  Rotation rotation;  // of a residual's operand
 };
 
 // A thread's sums over one tile of weights. Number 4j + 2r + c belongs to its token r, and to the
@@ -45,6 +46,17 @@ class ByteFinisher {
       } else {
         add_and_norm(sums[i], tile + i);
       }
+    }
+  }
+
+  // After finish(). Two tiles of a residual are a span, and a thread reads only what it stored.
+  __device__ void rotate(int tile) const {
+    const int first_row = row(0) - threadIdx.x % kWarpSize / 4;
+#pragma unroll 1
+    for (int r = 0; r < 2; ++r) {
+      RotatedSpan<4>(gemm_.rotation, gemm_.epilogue.operand, tile / 2, first_row + 8 * r,
+                     gemm_.x.first_row + gemm_.tokens)
+          .store_bytes();
     }
   }
 
@@ -166,7 +178,7 @@ class ByteFinisher {
 
   __device__ void store_operand(int r, int group, const GroupShare& share) const {
     if (is_real(r)) gemm_.epilogue.operand.store_group(row(r), group, share);
-    gemm_.out.store_group(row(r), group, share, is_real(r));
+    gemm_.out.store_group(row(r), group, share, is_real(r) && gemm_.out);
   }
 
   const ByteGemm& gemm_;

@@ -173,7 +173,10 @@ __device__ inline void multiply_bytes(const ByteGemm& gemm, ByteMemory& memory, 
         add_scaled(sums[which], part, scales);
       }
     }
-    if (!task.repeated) ByteFinisher(gemm, token).finish(sums, task.first_token);
+    if (task.repeated) return;
+    const ByteFinisher finisher(gemm, token);
+    finisher.finish(sums, task.first_token);
+    if (gemm.rotation) finisher.rotate(task.first_token);
   });
 }
 

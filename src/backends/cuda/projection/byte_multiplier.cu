@@ -2,6 +2,7 @@
 
 #include "backends/cuda/projection/byte_gemm.cuh"
 #include "backends/cuda/projection/multiplier.h"
+#include "backends/cuda/rotation/basis.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -53,13 +54,17 @@ class ByteMultiplier final : public Multiplier {
           prompts.rows);
     }
     const ByteView out = bytes_to_fill(epilogue.operand, prompts);
+    // A span of SwiGLU's lies in two blocks, and the tensor cores would idle while they meet.
+    const Rotation rotation = epilogue.kind == Epilogue::Kind::kResidual
+                                  ? RotationPromise::of_prompt_bytes(epilogue.operand, x)
+                                  : Rotation{};
     for (int tile = 0; tile < weights_.tiles();) {
       const ByteSlab slab = weights_.convert(tile, x, epilogue.kind == Epilogue::Kind::kGated);
       const TileSchedule schedule(divide_up(prompts.rows, kByteTokens), tile, slab.end_tile, 2,
                                   context_.card().multiprocessors);
-      context_.launch(byte_gemm,
-                      {dim3(schedule.blocks()), kByteThreads, sizeof(ByteMemory), kClusterBlocks},
-                      {packed_, slab, schedule, bytes, x.groups(), prompts.rows, epilogue, out});
+      context_.launch(
+          byte_gemm, {dim3(schedule.blocks()), kByteThreads, sizeof(ByteMemory), kClusterBlocks},
+          {packed_, slab, schedule, bytes, x.groups(), prompts.rows, epilogue, out, rotation});
       tile = slab.end_tile;
     }
   }

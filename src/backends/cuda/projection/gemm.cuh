@@ -4,6 +4,8 @@
 // last, so it adds the other blocks' partial sums, in K order, and hands the tile to the epilogue.
 #pragma once
 
+#include <bit>
+
 #include "backends/cuda/projection/gemm_epilogues.cuh"
 #include "backends/cuda/projection/gemm_partials.cuh"
 
@@ -108,8 +110,38 @@ __device__ inline void multiply_tiles(const Gemm& gemm, GemmControl& control, Ri
   }
 }
 
+// The tiles that a block finishes: those whose first units it holds.
+__device__ inline Pieces finished_tiles(const Gemm& gemm, int tile_units, int block) {
+  const int* cuts = gemm.weights.cuts + block;
+  return {divide_up(cuts[0], tile_units), divide_up(cuts[1], tile_units),
+          gemm.epilogue.tiles_to_a_span()};
+}
+
+// After the block's last tile. The warps share the tokens, so that one pass takes them all.
+template <int N>
+__device__ inline void rotate_tiles(const Gemm& gemm, Pieces tiles) {
+  using Span = RotatedSpan<kWarpSize / std::bit_ceil<unsigned>(N / kTileWarps)>;
+  const OperandView& out = gemm.epilogue.operand;
+  const int row = gemm.first_token + threadIdx.x / kWarpSize * Span::kRows;
+  const int end_row = min(gemm.first_token + N, *gemm.live);
+  sync_first_threads<kTileThreads>();
+  if (row >= end_row) return;
+  for_each_completed_span(gemm.rotation, out, row, tiles,
+                          [&](int span) { Span(gemm.rotation, out, span, row, end_row).store(); });
+}
+
+__device__ inline void prefetch_factors(const Rotation& rotation, Pieces tiles) {
+#pragma unroll 1
+  for (int tile = tiles.first; tile < tiles.end; ++tile) {
+    prefetch_factors(rotation, tile / tiles.to_a_span);
+  }
+}
+
+// Up to 16 tokens the bound is that of twelve warps, or 80 registers. With more, a block of
+// "fused-gdn" would not fit beside this one.
 template <int N, int kColumns>
-__global__ void __launch_bounds__(kGemmThreads, N <= kMostPairedTokens ? 2 : 1)
+__global__ void __launch_bounds__(N <= 16 ? 12 * kWarpSize : kGemmThreads,
+                                  N <= kMostPairedTokens ? 2 : 1)
     gemm_kernel(const __grid_constant__ Gemm gemm) {
 #if LOCKSTEP_HOPPER
   extern __shared__ __align__(128) char memory[];
@@ -132,12 +164,18 @@ __global__ void __launch_bounds__(kGemmThreads, N <= kMostPairedTokens ? 2 : 1)
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   if (warp < kTileWarps) {
     multiply_tiles<N>(gemm, control, ring, tile_units, block);
+    if constexpr (N <= kMostRotatedTokens) {
+      if (gemm.rotation) rotate_tiles<N>(gemm, finished_tiles(gemm, tile_units, block));
+    }
   } else if (warp > kTileWarps) {
     await_previous_kernel();
     for (int token = threadIdx.x % kWarpSize; token < N; token += kWarpSize) {
       control.token_scales[token] = gemm.x.scale(gemm.first_token + token);
     }
     control.scaled.arrive();
+    if (N <= kMostRotatedTokens && gemm.rotation) {
+      prefetch_factors(gemm.rotation, finished_tiles(gemm, tile_units, block));
+    }
   } else if (threadIdx.x % kWarpSize == 0) {
     request_stages<N>(gemm, ring, tile_units, gemm.weights.cuts[block],
                       gemm.weights.cuts[block + 1]);

@@ -1,8 +1,8 @@
 // What the host knows of the GEMM: its arguments, and where to find a kernel for each token count.
 #pragma once
 
-#include "backends/cuda/activations.cuh"
 #include "backends/cuda/projection/packed_matrix.cuh"
+#include "backends/cuda/rotation/rotation.cuh"
 
 namespace lockstep::cuda {
 
@@ -12,6 +12,9 @@ inline constexpr int kMostGemmTokens = 128;
 // Up to here two blocks fit on a multiprocessor, so the next kernel's block fills its ring while
 // this one works.
 inline constexpr int kMostPairedTokens = 64;
+// Up to here the GEMM rotates the operand that it fills. One block would take longer over more rows
+// than a kernel that spreads them over the card.
+inline constexpr int kMostRotatedTokens = 32;
 
 // What becomes of the product. It is chosen at run time, so that all kinds share one main loop.
 struct Epilogue {
@@ -25,6 +28,10 @@ struct Epilogue {
   const float* per_output;  // or null, for zeros
   RowsView rows;
   OperandView operand;
+
+  __device__ int tiles_to_a_span() const {
+    return (kind == Kind::kGated ? 2 : 1) * Rotation::kSpan / kTileRows;
+  }
 };
 
 struct Gemm {
@@ -35,6 +42,7 @@ struct Gemm {
   uint4* partials;
   int shared_bytes;
   Epilogue epilogue;
+  Rotation rotation;  // of the epilogue's operand
 };
 
 using GemmKernel = void (*)(Gemm);

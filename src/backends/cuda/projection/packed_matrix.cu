@@ -73,8 +73,7 @@ std::unique_ptr<Multiplier> choose_multiplier(Context& context, const PackedView
   if (routes.admits(Route::kPrefillGemm, shape)) {
     chosen = make_prefill_multiplier(context, weights, std::move(chosen));
   }
-  if (arithmetic == Arithmetic::kAny && routes.options().prefill_activations == 8 &&
-      routes.admits(Route::kByteGemm, shape)) {
+  if (arithmetic == Arithmetic::kAny && prompts_take_bytes(routes)) {
     chosen = make_byte_multiplier(context, weights, std::move(chosen));
   }
   return chosen;
@@ -112,7 +111,7 @@ struct PackedRows {
 }  // namespace
 
 PackedMatrix::PackedMatrix(Context& context, std::span<const Tensor> parts, Order order,
-                           Arithmetic arithmetic)
+                           Arithmetic arithmetic, int first_output)
     : context_(context) {
   view_.tile_units = divide_up<int>(parts[0].columns, kUnitColumns);
   const auto bytes_of = [&](const Segment& segment) {
@@ -122,7 +121,7 @@ PackedMatrix::PackedMatrix(Context& context, std::span<const Tensor> parts, Orde
   std::vector<std::span<const Tensor>> runs;
   size_t bytes = 0;
   int tiles = 0;
-  int outputs = 0;
+  int outputs = first_output;
   for (auto first = parts.begin(); first != parts.end(); first += runs.back().size()) {
     Segment& segment = view_.segments[runs.size()] = layout_of(first->type);
     runs.emplace_back(first, std::find_if(first, parts.end(), [&](const Tensor& part) {
@@ -174,8 +173,10 @@ void PackedMatrix::multiply_add(const OperandView& x, const ResidualTarget& targ
 
 void PackedMatrix::embed(const ResidualTarget& target) const {
   visit_format(view_.segments[0].type, [&]<class Format>(Format) {
-    const PackedRows<Format> table{data_.data(), row_scales_.data(), view_.tile_units};
-    set_residual(context_, TokenRows<PackedRows<Format>>{table, context_.step().rows}, target);
+    if constexpr (!std::is_same_v<Format, Mq4Format>) {  // an embedding is never rotated
+      const PackedRows<Format> table{data_.data(), row_scales_.data(), view_.tile_units};
+      set_residual(context_, TokenRows<PackedRows<Format>>{table, context_.step().rows}, target);
+    }
   });
 }
 

@@ -46,8 +46,10 @@ class PackedMatrix final : public Matrix {
     kInterleaved,  // row by row, of two parts of one type and size: gate and up
   };
 
+  // It multiplies the values that the blocks hold. multiply() fills the columns of `out` from
+  // `first_output` on, and reads the bias from there.
   PackedMatrix(Context& context, std::span<const Tensor> parts, Order order,
-               Arithmetic arithmetic = Arithmetic::kAny);
+               Arithmetic arithmetic = Arithmetic::kAny, int first_output = 0);
 
   static size_t bytes(const TensorInfo& part);
 

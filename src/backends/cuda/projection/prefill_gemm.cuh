@@ -20,6 +20,7 @@ struct PrefillGemm {
   const int* live;
   TileSchedule schedule;
   Epilogue epilogue;
+  Rotation rotation;  // of the epilogue's operand
 };
 
 template <int N>
@@ -89,7 +90,8 @@ class RunMultiplier {
  public:
   __device__ RunMultiplier(PrefillMemory<N>& memory, int group) : memory_(memory), group_(group) {}
 
-  __device__ void multiply_tiles() {
+  // A call would make the compiler wait for each MMA.
+  __device__ __forceinline__ void multiply_tiles() {
     int totals_parity = 0;
     Sums<N> sums = {};
     UnitRun run;
@@ -209,7 +211,8 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
   } else if (warp < kTileWarps + 4) {
     lower_registers<96>();
     await_previous_kernel();
-    finish_tiles(gemm.schedule, gemm.epilogue, gemm.weights, gemm.x, *gemm.live, memory.totals);
+    finish_tiles(gemm.schedule, gemm.epilogue, gemm.rotation, gemm.weights, gemm.x, *gemm.live,
+                 memory.totals);
   } else {
     lower_registers<32>();
     if (threadIdx.x == kPrefillThreads - 2 * kWarpSize) request_weights(gemm, memory.weights);

@@ -53,13 +53,15 @@ class InputRing {
 
 // Units whose products are summed from zero. The warps that multiply learn all they need from it.
 struct UnitRun {
-  uint32_t type : 8;
+  uint32_t type : 11;
   uint32_t ends_tile : 1, ends_block : 1;
-  uint32_t units : 22;
+  uint32_t units : 19;
 };
+static_assert(uint32_t(DType::kMQ4V2) < 1 << 11);
 
-// Room for four parts of the smallest type, or for two of any other. A part is released as soon as
-// it is in registers. Each thread counts its `uses` of parts from the start of the kernel.
+// Room for four parts of the types up to IQ4_XS's size, or for two of any other. A part is released
+// as soon as it is in registers. Each thread counts its `uses` of parts from the start of the
+// kernel.
 class WeightRing {
  public:
   __host__ __device__ static constexpr bool holds_four(int header_bytes, int part_bytes) {

@@ -2,6 +2,7 @@
 
 #include "backends/cuda/projection/gemm_partials.cuh"
 #include "backends/cuda/projection/multiplier.h"
+#include "backends/cuda/rotation/basis.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -34,12 +35,16 @@ class StreamMultiplier final : public Multiplier {
   }
 
   void multiply(const OperandView& x, RowCount count, const Epilogue& epilogue) const override {
+    const Rotation rotation = count.bound <= kMostRotatedTokens
+                                  ? RotationPromise::of_step(epilogue.operand, x)
+                                  : Rotation{};
     for (int first = 0; first < count.bound; first += kMostGemmTokens) {
       const int tokens = std::min(round_up(count.bound - first, 8), kMostGemmTokens);
       const int shared_bytes = block_shared_bytes(context_.card(), tokens, epilogue.kind);
-      context_.launch(gemm_for(tokens, fixed_columns_ ? x.width : 0),
-                      {dim3(weights_.blocks), kGemmThreads, shared_bytes},
-                      {weights_, x, count.live, first, partials_, shared_bytes, epilogue});
+      context_.launch(
+          gemm_for(tokens, fixed_columns_ ? x.width : 0),
+          {dim3(weights_.blocks), kGemmThreads, shared_bytes},
+          {weights_, x, count.live, first, partials_, shared_bytes, epilogue, rotation});
     }
   }
 

@@ -9,9 +9,11 @@ namespace {
 struct MatrixTable final : TokenTable {
   MatrixTable(Context& context, const Tensor& weights)
       : matrix(load_matrix(context, {&weights, 1}, Arithmetic::kSixteenBits)),
+        type(weights.type),
         width(weights.columns) {}
 
   std::unique_ptr<Matrix> matrix;
+  DType type;
   int width;
 };
 
@@ -75,6 +77,8 @@ class TableHead final : public Head {
 std::shared_ptr<const TokenTable> make_token_table(Context& context, const Tensor& weights) {
   return std::make_shared<MatrixTable>(context, weights);
 }
+
+DType type_of(const TokenTable& table) { return static_cast<const MatrixTable&>(table).type; }
 
 std::unique_ptr<Embedding> make_embedding(Context& /*context*/,
                                           std::shared_ptr<const TokenTable> table,

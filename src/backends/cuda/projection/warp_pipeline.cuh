@@ -64,7 +64,7 @@ class WarpPipeline {
 
  private:
   static constexpr int kMostStages = 4;
-  static constexpr int kLeastWeightBytes = Iq4XsFormat::kPartBytes;
+  static constexpr int kLeastWeightBytes = Q2KFormat::kPartBytes;
   static constexpr int kMostWeightBytes = Q8Format::kHeaderBytes + Q8Format::kPartBytes;
   static_assert(2 * (kInputBytes<N> + kMostWeightBytes) <= kWarpRingBytes);
 
