@@ -22,6 +22,7 @@
 #include "backends/cpu/kernels/gated_delta-inl.h"
 #include "backends/cpu/kernels/logits-inl.h"
 #include "backends/cpu/kernels/projection-inl.h"
+#include "backends/cpu/kernels/rotation-inl.h"
 
 namespace lockstep::cpu::HWY_NAMESPACE {
 
@@ -34,6 +35,7 @@ constexpr Kernels kKernels = {
     .gate = gate,
     .normalize = normalize,
     .quantize = quantize,
+    .rotate = rotate,
     .cache_accepted = cache_accepted,
     .cache_row = cache_row,
     .attend = attend,

@@ -83,6 +83,9 @@ struct Kernels {
   // Zeros must fill the gain to a whole group.
   void (*normalize)(const HostRows& in, int row, const Norm& norm, HostOperand& out);
   void (*quantize)(HostOperand& x, int row, int first_group, int groups);
+  // The 256 columns from `first` on of R (x / t), for a row of `out`. An empty t is all ones. It
+  // writes the 8-bit groups alone, since no rotated type is plain.
+  void (*rotate)(const float* x, std::span<const float> t, int first, HostOperand& out, int row);
 
   // Moves the accepted drafts that lay off the trunk from the slot's log to the pages.
   void (*cache_accepted)(const AttentionLayer& layer, const Lane& lane);

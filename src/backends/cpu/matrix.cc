@@ -14,13 +14,7 @@ void put_block(const Block& block, int row, Tile<Block>& tile) {
 template <class Block>
 void put_block(const Block& block, int row, Tile<Block>& tile) {
   using Layout = Tile<Block>;
-  tile.d[row] = block.d;
-  if constexpr (Layout::kHasMins) tile.dmin[row] = block.dmin;
-#pragma GCC unroll 16
-  for (int j = 0; j < Layout::kScales; ++j) {
-    if constexpr (Layout::kScales > 1) tile.scales[j][row] = block.scale(j);
-    if constexpr (Layout::kHasMins) tile.mins[j][row] = block.min(j);
-  }
+  tile.header.put(block, row);
   constexpr int kToUnsigned = OneOf<Block, BlockQ8_0> ? Layout::kZero : 0;
 #pragma GCC unroll 8
   for (int group = 0; group < Layout::kGroups; ++group) {
@@ -43,14 +37,8 @@ template <class Block>
 float value_at(const Tile<Block>& tile, int row, int column) {
   using Layout = Tile<Block>;
   const uint32_t quad = tile.groups[column / kGroup].get(row, column % kGroup / 4);
-  int level = Layout::level(quad >> 8 * (column % 4) & 0xFF) - Layout::kZero;
-  if constexpr (Layout::kScales > 1) level *= tile.scales[column / Block::kGroup][row];
-  float value = f16_to_float(tile.d[row]) * level;
-  if constexpr (Layout::kHasMins) {
-    const int8_t min = tile.mins[column / Block::kGroup][row];
-    value -= f16_to_float(tile.dmin[row]) * min;
-  }
-  return value;
+  const int level = Layout::level(quad >> 8 * (column % 4) & 0xFF);
+  return tile.header.value(row, column / Block::kGroup, level - Layout::kZero);
 }
 
 template <class Block>

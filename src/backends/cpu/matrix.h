@@ -27,6 +27,7 @@ class Matrix {
            strip * (info_.columns / Block::kValues);
   }
 
+  // Of a rotated type, the rotated values.
   void decode_row(int row, float* values) const;
 
  private:

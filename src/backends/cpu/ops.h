@@ -2,7 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <memory>
+#include <utility>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/memory.h"
@@ -16,6 +18,9 @@ struct Context {
   Capacity capacity;
   ThreadPool pool;
   HugeArena arena;
+  // Scratch of ProductInputs, by its width and its place among an op's rotations. Its floats are
+  // never touched, so it takes under 2 bytes for each value.
+  std::map<std::pair<int, size_t>, HostOperand> rotated;
 };
 
 template <class Interface>

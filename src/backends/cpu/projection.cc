@@ -1,8 +1,12 @@
 // The ops that read weight matrices. A task is one strip of weights for one band of rows.
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "backends/cpu/ops.h"
+#include "backends/cpu/product_inputs.h"
+#include "base/error.h"
+#include "formats/hadamard.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -41,7 +45,7 @@ void write_strip(const Kernels& kernels, const Matrix& weights, int strip, const
 class HostProjection final : public HostOp<Projection> {
  public:
   HostProjection(Context& context, std::span<const Tensor> parts, std::span<const float> bias)
-      : HostOp(context), bias_(bias.begin(), bias.end()) {
+      : HostOp(context), inputs_(context, parts), bias_(bias.begin(), bias.end()) {
     int columns = 0;
     for (const Tensor& tensor : parts) {
       parts_.push_back({Matrix(tensor, context.arena, context.pool), strips_, columns});
@@ -52,12 +56,13 @@ class HostProjection final : public HostOp<Projection> {
   }
 
   void run(const Step& step, const Operand& x, Rows& out) override {
+    inputs_.prepare(host(x), step.rows());
     for_each_strip(pool(), strips_, step.rows(), [&](int index, RowRange rows) {
       const Part& part = *(std::ranges::upper_bound(parts_, index, {}, &Part::first_strip) - 1);
       const int strip = index - part.first_strip;
       const int column = part.first_column + strip * kStrip;
-      write_strip(kernels(), part.weights, strip, host(x), rows, &bias_[column], 0, host(out),
-                  column);
+      const HostOperand& in = inputs_.of(&part - parts_.data(), host(x));
+      write_strip(kernels(), part.weights, strip, in, rows, &bias_[column], 0, host(out), column);
     });
   }
 
@@ -68,6 +73,7 @@ class HostProjection final : public HostOp<Projection> {
     int first_column;  // of the output
   };
 
+  ProductInputs inputs_;
   std::vector<Part> parts_;
   std::vector<float> bias_;
   int strips_ = 0;
@@ -77,21 +83,24 @@ class HostGatedProjection final : public HostOp<GatedProjection> {
  public:
   HostGatedProjection(Context& context, const Tensor& gate, const Tensor& up)
       : HostOp(context),
+        inputs_(context, std::array{gate, up}),
         gate_(gate, context.arena, context.pool),
         up_(up, context.arena, context.pool) {}
 
   void run(const Step& step, const Operand& x, Operand& out) override {
+    inputs_.prepare(host(x), step.rows());
     for_each_strip(pool(), gate_.strips(), step.rows(), [&](int strip, RowRange rows) {
       prefetch_strip(host(out).floats(), rows, strip * kStrip);
       StripSums gate;
       StripSums up;
-      kernels().multiply(gate_, strip, host(x), rows, gate);
-      kernels().multiply(up_, strip, host(x), rows, up);
+      kernels().multiply(gate_, strip, inputs_.of(0, host(x)), rows, gate);
+      kernels().multiply(up_, strip, inputs_.of(1, host(x)), rows, up);
       kernels().gate(gate, up, strip, rows, host(out));
     });
   }
 
  private:
+  ProductInputs inputs_;
   Matrix gate_;
   Matrix up_;
 };
@@ -99,13 +108,18 @@ class HostGatedProjection final : public HostOp<GatedProjection> {
 class HostResidualProjection final : public HostOp<ResidualProjection> {
  public:
   HostResidualProjection(Context& context, const Tensor& weights, const Norm& norm)
-      : HostOp(context), weights_(weights, context.arena, context.pool), norm_(padded(norm)) {}
+      : HostOp(context),
+        inputs_(context, {&weights, 1}),
+        weights_(weights, context.arena, context.pool),
+        norm_(padded(norm)) {}
 
   void run(const Step& step, const Operand& x, Rows& residual, Operand& normed) override {
     HostRows& stream = host(residual);
+    inputs_.prepare(host(x), step.rows());
+    const HostOperand& in = inputs_.of(0, host(x));
     for_each_strip(pool(), weights_.strips(), step.rows(), [&](int strip, RowRange rows) {
       const int column = strip * kStrip;
-      write_strip(kernels(), weights_, strip, host(x), rows, stream.row(0) + column, stream.pitch(),
+      write_strip(kernels(), weights_, strip, in, rows, stream.row(0) + column, stream.pitch(),
                   stream, column);
     });
     pool().for_each(step.rows(),
@@ -113,26 +127,30 @@ class HostResidualProjection final : public HostOp<ResidualProjection> {
   }
 
  private:
+  ProductInputs inputs_;
   Matrix weights_;
   Norm norm_;
 };
 
 struct HostTokenTable final : TokenTable {
   HostTokenTable(Context& context, const Tensor& tensor)
-      : weights(tensor, context.arena, context.pool) {}
+      : weights(tensor, context.arena, context.pool), column_scales(tensor.column_scales) {}
 
-  Matrix weights;
+  Matrix weights;  // a copy of it shares the tiles
+  std::vector<float> column_scales;
 };
 
-// A copy of a Matrix shares its tiles.
-Matrix weights_of(const TokenTable& table) {
-  return static_cast<const HostTokenTable&>(table).weights;
+const HostTokenTable& host_table(const TokenTable& table) {
+  return static_cast<const HostTokenTable&>(table);
 }
 
 class HostEmbedding final : public HostOp<Embedding> {
  public:
   HostEmbedding(Context& context, const TokenTable& table, const Norm& norm)
-      : HostOp(context), weights_(weights_of(table)), norm_(padded(norm)) {}
+      : HostOp(context), weights_(host_table(table).weights), norm_(padded(norm)) {
+    const TypeTraits& type = traits(weights_.type());
+    if (type.rotated) fail("an embedding table cannot have the rotated type {}", type.name);
+  }
 
   void run(const Step& step, Rows& residual, Operand& normed) override {
     pool().for_each(step.rows(), [&](int row, int) {
@@ -150,13 +168,14 @@ class HostHead final : public HostOp<Head> {
  public:
   HostHead(Context& context, const TokenTable& table)
       : HostOp(context),
-        weights_(weights_of(table)),
+        weights_(host_table(table).weights),
+        column_scales_(host_table(table).column_scales),
         wanted_(context.kernels, context.arena, context.capacity.outputs, weights_.columns()) {}
 
   void run(const Step& step, const Operand& x, Rows& logits) override {
     static constexpr float kNoBias[kStrip] = {};
     const int outputs = static_cast<int>(step.outputs.size());
-    for (int i = 0; i < outputs; ++i) wanted_.copy_row(i, host(x), step.outputs[i].row);
+    for (int i = 0; i < outputs; ++i) take_row(i, host(x), step.outputs[i].row);
     for_each_strip(pool(), weights_.strips(), outputs, [&](int strip, RowRange rows) {
       write_strip(kernels(), weights_, strip, wanted_, rows, kNoBias, 0, host(logits),
                   strip * kStrip);
@@ -164,7 +183,15 @@ class HostHead final : public HostOp<Head> {
   }
 
  private:
+  void take_row(int output, const HostOperand& x, int row) {
+    if (!traits(weights_.type()).rotated) return wanted_.copy_row(output, x, row);
+    for (int first = 0; first < weights_.columns(); first += hadamard::kSize) {
+      kernels().rotate(x.floats().row(row), column_scales_, first, wanted_, output);
+    }
+  }
+
   Matrix weights_;
+  std::vector<float> column_scales_;
   HostOperand wanted_;
 };
 

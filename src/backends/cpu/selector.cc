@@ -8,6 +8,7 @@
 
 #include "backends/cpu/ops.h"
 #include "backends/cpu/sampling.h"
+#include "base/error.h"
 #include "formats/codec.h"
 
 namespace lockstep::cpu {
@@ -72,6 +73,8 @@ class Codebook {
  public:
   Codebook(HugeArena& arena, const Tensor& tensor)
       : info_(tensor), bytes_(arena.allocate<std::byte>(tensor.size_bytes())) {
+    const TypeTraits& type = traits(tensor.type);
+    if (type.rotated) fail("a codebook cannot have the rotated type {}", type.name);
     std::ranges::copy(tensor.bytes, bytes_.get());
   }
 

@@ -7,6 +7,7 @@
 #define LOCKSTEP_CPU_BYTE_DOT_INL_H
 #endif
 
+#include <algorithm>
 #include <cstring>
 
 #include "backends/cpu/kernels/vectors-inl.h"
@@ -91,7 +92,7 @@ template <int kBits, int kCount>
 struct ByteDot : Levels<kCount> {
   template <int kRows>
   HWY_INLINE void apply(const QuantizedGroup* x, int first, Ints (&sums)[kRows]) const {
-    constexpr int kRun = 128 >> kBits;  // quads whose pairs add up within 16 bits
+    constexpr int kRun = std::min(kCount, 128 >> kBits);  // quads whose pairs add up within 16 bits
     LOCKSTEP_UNROLL
     for (int row = 0; row < kRows; ++row) {
       sums[row] = hn::Zero(kI32);

@@ -56,7 +56,7 @@ inline void convolve(const GatedDeltaSpec& spec, const float* in, int channel,
 HWY_NOINLINE inline void prepare_row(const GatedDeltaSpec& spec, int head, const float* in,
                                      DeltaState::History& history, DeltaRow& row) {
   const GatedDeltaShape& shape = spec.shape;
-  const int key_head = head % shape.key_heads;
+  const int key_head = shape.key_head_of(head);
   float* k = row.transition.k;
   const int heads[] = {key_head, shape.key_heads + key_head, 2 * shape.key_heads + head};
   float* parts[] = {row.q, k, row.v};
@@ -79,7 +79,7 @@ HWY_NOINLINE inline void prepare_row(const GatedDeltaSpec& spec, int head, const
 }
 
 inline void prefetch_row(const GatedDeltaShape& shape, int head, const float* in) {
-  const int key_head = head % shape.key_heads;
+  const int key_head = shape.key_head_of(head);
   for (const int index : {key_head, shape.key_heads + key_head, 2 * shape.key_heads + head,
                           2 * shape.key_heads + shape.value_heads + head}) {
     prefetch<sizeof DeltaRow::q>(in + index * kDeltaSize);

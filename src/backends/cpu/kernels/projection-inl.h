@@ -14,11 +14,44 @@
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 
+// Scale j of kLanes rows, in the form  value = scale x level - offset.
+template <class Block>
+HWY_INLINE void load_header(const Header<Block>& header, unsigned j, int row, Floats& scale,
+                            Floats& offset) {
+  scale = load_f16(header.d + row);
+  if constexpr (Header<Block>::kScales > 1) scale = hn::Mul(scale, load(header.scales[j] + row));
+  if constexpr (Header<Block>::kHasMins) {
+    offset = hn::Mul(load_f16(header.dmin + row), load(header.mins[j] + row));
+  } else {
+    offset = hn::Mul(scale, splat(Tile<Block>::kZero));
+  }
+}
+
+HWY_INLINE void load_header(const Header<BlockQ2K>& header, unsigned j, int row, Floats& scale,
+                            Floats& offset) {
+  const Ints pairs =
+      hn::PromoteTo(kI32, hn::LoadU(hn::CappedTag<uint8_t, kLanes>(), header.pairs[j] + row));
+  scale = hn::Mul(load_f16(header.d + row), hn::ConvertTo(kF32, hn::And(pairs, hn::Set(kI32, 15))));
+  offset = hn::Mul(load_f16(header.dmin + row), hn::ConvertTo(kF32, hn::ShiftRight<4>(pairs)));
+}
+
+template <Stepped Block>
+HWY_INLINE void load_header(const Header<Block>& header, unsigned j, int row, Floats& scale,
+                            Floats& offset) {
+  if constexpr (OneOf<Block, BlockMq4>) {
+    scale = load(header.steps[j] + row);
+    offset = hn::Neg(load(header.offsets[j] + row));
+  } else {
+    scale = load_f16(header.steps[j] + row);
+    offset = hn::Neg(load_f16(header.offsets[j] + row));
+  }
+}
+
 // One group of kLanes rows of a tile, unpacked once for all the rows of a step.
 template <template <int, int> class Dot, class Block>
 class UnpackedGroup {
  public:
-  HWY_INLINE UnpackedGroup(const Tile<Block>& tile, int group, int row) {
+  HWY_INLINE UnpackedGroup(const Tile<Block>& tile, unsigned group, int row) {
     LOCKSTEP_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
       auto& dot = dots_[quad / kPartQuads];
@@ -31,15 +64,8 @@ class UnpackedGroup {
     }
     LOCKSTEP_UNROLL
     for (int part = 0; part < kParts; ++part) {
-      scales_[part] = load_f16(tile.d + row);
-      if constexpr (Layout::kScales > 1) {
-        scales_[part] = hn::Mul(scales_[part], load(tile.scales[group * kParts + part] + row));
-      }
-      if constexpr (Layout::kHasMins) {
-        offsets_[part] = hn::Mul(load_f16(tile.dmin + row), load(tile.mins[group] + row));
-      } else {
-        offsets_[part] = hn::Mul(scales_[part], splat(Layout::kZero));
-      }
+      const unsigned j = (group * kGroup + part * kGroup / kParts) / Block::kGroup;
+      load_header(tile.header, j, row, scales_[part], offsets_[part]);
     }
   }
 
@@ -65,7 +91,7 @@ class UnpackedGroup {
 
  private:
   using Layout = Tile<Block>;
-  static constexpr int kParts = kGroup / Block::kGroup;  // each with a scale of its own
+  static constexpr int kParts = divide_up(kGroup, Block::kGroup);  // each with a scale of its own
   static constexpr int kPartQuads = kQuads / kParts;
 
   // Codes::get for kLanes rows.
