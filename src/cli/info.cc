@@ -26,6 +26,24 @@ std::vector<TensorGroup> group_by_type(const Checkpoint& checkpoint) {
   return groups;
 }
 
+// The costliest first.
+std::vector<WidenedGroup> group_widened(const Checkpoint& checkpoint) {
+  std::vector<WidenedGroup> groups;
+  for (const auto& [name, tensor] : checkpoint.tensors()) {
+    const TypeTraits* from = tensor.widened_from;
+    if (from == nullptr) continue;
+    auto group = std::ranges::find_if(groups, [from, to = tensor.type](const WidenedGroup& each) {
+      return each.from->type == from->type && each.to == to;
+    });
+    if (group == groups.end()) group = groups.insert(group, {.from = from, .to = tensor.type});
+    ++group->tensors;
+    group->stored_bytes += tensor.rows * tensor.columns / from->block_values * from->block_bytes;
+    group->bytes += tensor.size_bytes();
+  }
+  std::ranges::sort(groups, std::greater{}, &WidenedGroup::added_bytes);
+  return groups;
+}
+
 std::string format_count(int64_t count) {
   const auto value = static_cast<double>(count);
   if (value >= 1e9) return fmt::format("{:.2f} B", value / 1e9);
@@ -65,6 +83,16 @@ void print_ops(const char* heading, const std::vector<OpRoute>& ops) {
   print_section(table, "<><");
 }
 
+void print_widened(const std::vector<WidenedGroup>& groups) {
+  Table table{{"widened", "to", "tensors", "in the file", "added"}};
+  for (const WidenedGroup& group : groups) {
+    table.push_back({std::string(group.from->name), std::string(traits(group.to).name),
+                     std::to_string(group.tensors), format_bytes(group.stored_bytes),
+                     format_bytes(group.added_bytes())});
+  }
+  print_section(table, "<<>>>");
+}
+
 void print_report(const InfoReport& report) {
   print_setup(report.setup);
   print_section(architecture_table(report), "<<");
@@ -75,6 +103,7 @@ void print_report(const InfoReport& report) {
                      format_count(group.values), format_bytes(group.bytes)});
   }
   print_section(types, "<>>>");
+  if (!report.widened.empty()) print_widened(report.widened);
 
   print_ops("op", report.ops);
   if (!report.drafter_ops.empty()) print_ops("drafter's op", report.drafter_ops);
@@ -98,6 +127,7 @@ Exit info(const Settings& settings) {
   InfoReport report{.setup = Setup(settings, files, *device, loaded),
                     .config = model.config(),
                     .tensor_types = group_by_type(*files.checkpoint),
+                    .widened = group_widened(*files.checkpoint),
                     .ops = model.routes(),
                     .routes = device->routes()};
   if (const Drafter* drafter = loaded.engine->drafter()) report.drafter_ops = drafter->routes();

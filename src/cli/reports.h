@@ -89,11 +89,23 @@ struct TensorGroup {
   size_t bytes = 0;
 };
 
+// The tensors of one type of the file's, which are loaded as a wider one.
+struct WidenedGroup {
+  const TypeTraits* from = nullptr;
+  DType to = DType::kF32;
+  int tensors = 0;
+  size_t stored_bytes = 0;
+  size_t bytes = 0;
+
+  size_t added_bytes() const { return bytes - stored_bytes; }
+};
+
 struct InfoReport {
   Setup setup;
   ModelConfig config;
   int64_t parameters = 0;
-  std::vector<TensorGroup> tensor_types;
+  std::vector<TensorGroup> tensor_types;  // as they are loaded
+  std::vector<WidenedGroup> widened;
   std::vector<OpRoute> ops;
   std::vector<OpRoute> drafter_ops;
   std::vector<RouteInfo> routes;

@@ -227,6 +227,11 @@ void print_json(const InfoReport& report) {
                 {"parameters", group.values},
                 {"bytes", group.bytes}};
   });
+  object["widened"] = array_of(report.widened, [](const WidenedGroup& group) {
+    return Json{{"from", group.from->name}, {"to", traits(group.to).name},
+                {"tensors", group.tensors}, {"stored_bytes", group.stored_bytes},
+                {"bytes", group.bytes},     {"added_bytes", group.added_bytes()}};
+  });
   object["ops"] = array_of(report.ops, op_object);
   object["drafter"]["ops"] = array_of(report.drafter_ops, op_object);
   object["routes"] = array_of(report.routes, [](const RouteInfo& route) {

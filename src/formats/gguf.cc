@@ -93,6 +93,8 @@ LazyTensor with_pairs_apart(std::string_view name, const LazyTensor& tensor, int
               : reordered(tensor, Axis::kRows, 1, source);
 }
 
+}  // namespace
+
 void move_pairs_apart(Contents& contents) {
   const Metadata& keys = contents.metadata;
   const int64_t heads = keys.integer("llama.attention.head_count");
@@ -103,8 +105,6 @@ void move_pairs_apart(Contents& contents) {
     if (query || key) tensor = with_pairs_apart(name, tensor, query ? heads : kv_heads, keys);
   }
 }
-
-}  // namespace
 
 Contents read_gguf(const std::filesystem::path& path) {
   GgufFile first(path);
@@ -128,6 +128,12 @@ Contents read_gguf(const std::filesystem::path& path) {
   }
   if (architecture.name == "llama") naming_file(path, [&] { move_pairs_apart(contents); });
   return contents;
+}
+
+StoredKeys read_stored_keys(const std::filesystem::path& path) {
+  GgufFile file(path);
+  const Split given = split_of(file);
+  return given.index == 0 ? file.stored_keys() : open_part(path, given, 0).stored_keys();
 }
 
 }  // namespace lockstep

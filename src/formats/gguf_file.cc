@@ -8,6 +8,7 @@
 #include "base/numbers.h"
 #include "base/units.h"
 #include "formats/model_file.h"
+#include "formats/widening.h"
 
 namespace lockstep {
 namespace {
@@ -21,21 +22,7 @@ constexpr uint64_t kMaxListItems = 1 << 22;  // in all lists together
 constexpr uint64_t kMaxEntries = 1 << 16;    // keys, and tensors
 constexpr uint32_t kMaxRank = 4;
 
-enum class Kind : uint32_t {
-  kU8,
-  kI8,
-  kU16,
-  kI16,
-  kU32,
-  kI32,
-  kF32,
-  kBool,
-  kString,
-  kList,
-  kU64,
-  kI64,
-  kF64
-};
+using Kind = GgufKind;
 
 // Reads the header's fields in turn.
 class Cursor {
@@ -133,8 +120,8 @@ class Cursor {
 };
 
 void read_magic_and_version(Cursor& cursor) {
-  constexpr uint32_t kMagic = 0x46554747;  // "GGUF"
-  if (cursor.read<uint32_t>() != kMagic) fail("this is neither a GGUF file nor a model's folder");
+  if (cursor.read<uint32_t>() != kGgufMagic)
+    fail("this is neither a GGUF file nor a model's folder");
   const auto version = cursor.read<uint32_t>();
   if (version != 0 && version % (1 << 24) == 0) fail("big-endian GGUF files are not supported");
   if (version != 2 && version != 3) fail("GGUF version {} is not supported (2 and 3 are)", version);
@@ -142,24 +129,37 @@ void read_magic_and_version(Cursor& cursor) {
 
 // The types that Lockstep can name and step over, but not compute with.
 constexpr TypeTraits kForeignTypes[] = {
-    {DType{2}, "Q4_0", 32, 18},      {DType{3}, "Q4_1", 32, 20},
-    {DType{6}, "Q5_0", 32, 22},      {DType{7}, "Q5_1", 32, 24},
-    {DType{9}, "Q8_1", 32, 36},      {DType{10}, "Q2_K", 256, 84},
-    {DType{11}, "Q3_K", 256, 110},   {DType{15}, "Q8_K", 256, 292},
+    {DType{9}, "Q8_1", 32, 36},      {DType{15}, "Q8_K", 256, 292},
     {DType{16}, "IQ2_XXS", 256, 66}, {DType{17}, "IQ2_XS", 256, 74},
     {DType{18}, "IQ3_XXS", 256, 98}, {DType{19}, "IQ1_S", 256, 50},
-    {DType{21}, "IQ3_S", 256, 110},  {DType{22}, "IQ2_S", 256, 82},
-    {DType{24}, "I8", 1, 1},         {DType{25}, "I16", 1, 2},
-    {DType{26}, "I32", 1, 4},        {DType{27}, "I64", 1, 8},
-    {DType{28}, "F64", 1, 8},        {DType{29}, "IQ1_M", 256, 56},
-    {DType{34}, "TQ1_0", 256, 54},   {DType{35}, "TQ2_0", 256, 66},
-    {DType{39}, "MXFP4", 32, 17},    {DType{40}, "NVFP4", 64, 36},
-    {DType{41}, "Q1_0", 128, 18},
+    {DType{22}, "IQ2_S", 256, 82},   {DType{24}, "I8", 1, 1},
+    {DType{25}, "I16", 1, 2},        {DType{26}, "I32", 1, 4},
+    {DType{27}, "I64", 1, 8},        {DType{28}, "F64", 1, 8},
+    {DType{29}, "IQ1_M", 256, 56},   {DType{34}, "TQ1_0", 256, 54},
+    {DType{35}, "TQ2_0", 256, 66},   {DType{39}, "MXFP4", 32, 17},
+    {DType{40}, "NVFP4", 64, 36},    {DType{41}, "Q1_0", 128, 18},
 };
 
+// GGUF has no rotated type, whatever id Lockstep gives one.
 const TypeTraits* find_type(std::span<const TypeTraits> types, uint32_t id) {
   const auto found = std::ranges::find(types, DType{id}, &TypeTraits::type);
-  return found == types.end() ? nullptr : &*found;
+  return found == types.end() || found->rotated ? nullptr : &*found;
+}
+
+const Widening* find_widening(uint32_t id) {
+  for (const Widening& widening : widenings()) {
+    if (widening.from.type == DType{id}) return &widening;
+  }
+  return nullptr;
+}
+
+std::string supported_types() {
+  std::string names;
+  for (const TypeTraits& type : kTypes) {
+    if (!type.rotated) names += fmt::format("{}{}", names.empty() ? "" : ", ", type.name);
+  }
+  for (const Widening& widening : widenings()) names += fmt::format(", {}", widening.from.name);
+  return names;
 }
 
 bool is_in_blocks_from(std::string_view tensor, int64_t first) {
@@ -173,16 +173,13 @@ bool is_in_blocks_from(std::string_view tensor, int64_t first) {
 const TypeTraits& tensor_type(std::string_view tensor, uint32_t id,
                               std::optional<int64_t> first_unread_block) {
   if (const TypeTraits* type = find_type(kTypes, id)) return *type;
+  if (const Widening* widening = find_widening(id)) return widening->from;
   const TypeTraits* foreign = find_type(kForeignTypes, id);
   if (foreign && first_unread_block && is_in_blocks_from(tensor, *first_unread_block)) {
     return *foreign;
   }
-  std::string supported;
-  for (const TypeTraits& type : kTypes) {
-    supported += fmt::format("{}{}", supported.empty() ? "" : ", ", type.name);
-  }
   fail("tensor {} has type {}, which is not supported ({} are)", quote(tensor),
-       foreign ? std::string(foreign->name) : fmt::format("number {}", id), supported);
+       foreign ? std::string(foreign->name) : fmt::format("number {}", id), supported_types());
 }
 
 }  // namespace
@@ -200,7 +197,9 @@ void GgufFile::read_header() {
   for (uint64_t i = 0; i < keys; ++i) {
     auto key = cursor.read<std::string>();
     if (metadata_.has(key)) fail("the key {} occurs twice: the file is corrupt", quote(key));
-    metadata_.set(std::move(key), cursor.read_value());
+    const uint64_t start = cursor.position();
+    metadata_.set(key, cursor.read_value());
+    stored_.emplace(std::move(key), file_->text().substr(start, cursor.position() - start));
   }
   for (uint64_t i = 0; i < tensors; ++i) {
     Record& record = records_.emplace_back(Record{.name = cursor.read<std::string>()});
@@ -235,10 +234,16 @@ void GgufFile::add_tensors(LazyTensors& tensors, std::optional<int64_t> first_un
     if (end > 0) require_size(*file_, data_start_ + end);
 
     for (const Record& record : records_) {
-      if (!find_type(kTypes, record.type)) continue;
-      const TensorInfo info = fold_shape(record.name, DType{record.type}, record.shape);
-      const auto bytes = file_->bytes().subspan(data_start_ + record.offset, info.size_bytes());
-      if (!tensors.emplace(record.name, unchanged({info, bytes, file_})).second) {
+      const Widening* widening = find_widening(record.type);
+      const TypeTraits* type = widening ? &widening->from : find_type(kTypes, record.type);
+      if (type == nullptr) continue;
+      const TensorInfo info =
+          fold_shape(record.name, widening ? widening->to : type->type, record.shape);
+      const auto bytes = file_->bytes().subspan(data_start_ + record.offset,
+                                                stored_size(record.name, *type, record.shape));
+      LazyTensor tensor = widening ? widened(*widening, record.name, info, bytes, file_)
+                                   : unchanged({info, bytes, file_});
+      if (!tensors.emplace(record.name, std::move(tensor)).second) {
         fail("tensor {} occurs twice in the model", quote(record.name));
       }
     }

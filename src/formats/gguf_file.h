@@ -2,13 +2,16 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/mapped_file.h"
 #include "formats/contents.h"
+#include "formats/gguf_keys.h"
 
 namespace lockstep {
 
@@ -19,9 +22,10 @@ class GgufFile {
 
   const std::filesystem::path& path() const { return path_; }
   Metadata& metadata() { return metadata_; }
+  StoredKeys stored_keys() const { return {stored_.begin(), stored_.end()}; }
   int64_t tensor_count() const { return std::ssize(records_); }
 
-  // Adds views of the file's tensors, after checking their types and extents. From
+  // Adds the file's tensors, as views or widened, after checking their types and extents. From
   // `first_unread_block` on, a tensor of an unsupported type is left out instead of refused.
   void add_tensors(LazyTensors& tensors, std::optional<int64_t> first_unread_block) const;
 
@@ -38,6 +42,7 @@ class GgufFile {
   std::filesystem::path path_;
   std::shared_ptr<const MappedFile> file_;
   Metadata metadata_;
+  std::map<std::string, std::string_view> stored_;  // the keys' bytes in file_
   std::vector<Record> records_;
   uint64_t alignment_ = 0;
   uint64_t data_start_ = 0;

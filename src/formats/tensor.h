@@ -57,6 +57,7 @@ struct TensorInfo {
   DType type = DType::kF32;
   int64_t rows = 0;
   int64_t columns = 0;
+  const TypeTraits* widened_from = nullptr;  // the file's own type, where a reader changed it
 
   constexpr size_t row_bytes() const {
     return columns / traits(type).block_values * traits(type).block_bytes;

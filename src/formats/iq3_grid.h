@@ -1,0 +1,58 @@
+// The 512 vectors that IQ3_S's blocks choose from. They are part of the format, and have no
+// formula.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace lockstep {
+
+// An entry's bytes are four magnitudes, each odd and below 16.
+inline constexpr auto kIq3Grid = [] {
+  // A hexadecimal digit for each magnitude.
+  constexpr std::string_view kDigits =
+      "1111 3111 5111 b111 f111 1311 3311 5311 9311 d311 1511 3511 b511 7711 1911 5911 "
+      "b911 f911 3b11 7b11 1d11 5d11 3f11 9f11 ff11 1131 3131 5131 9131 1331 3331 b331 "
+      "1531 7531 f531 3731 b731 9931 3d31 bd31 5f31 1151 3151 b151 f151 1351 7351 d351 "
+      "3551 b551 1751 9751 5951 b951 f951 3b51 7b51 1f51 7f51 7171 3371 b371 1571 5571 "
+      "3771 7771 d771 9971 1b71 5b71 fd71 3f71 bf71 1191 7391 f391 3591 9591 5791 1991 "
+      "7991 3b91 1f91 51b1 91b1 15b1 55b1 d5b1 77b1 39b1 b9b1 f9b1 ddb1 7fb1 d1d1 33d1 "
+      "73d1 37d1 5bd1 3fd1 11f1 51f1 91f1 15f1 55f1 d5f1 77f1 1bf1 9bf1 1113 3113 5113 "
+      "9113 1313 3313 7313 b313 f313 1513 5513 3713 9713 d713 9b13 db13 3d13 5f13 1133 "
+      "3133 7133 d133 1333 9333 3533 1733 7733 3933 1b33 5b33 1f33 df33 1153 5353 b353 "
+      "f353 1553 9553 5753 1953 7953 bb53 1d53 5f53 3173 9173 f173 1373 7373 3573 f573 "
+      "1773 9773 3973 5d73 1f73 7193 b193 5393 9393 3793 7793 5993 d993 1b93 9b93 31b3 "
+      "13b3 73b3 35b3 17b3 57b3 3bb3 15d3 95d3 f5d3 99d3 d9d3 31f3 71f3 13f3 53f3 35f3 "
+      "b7f3 39f3 5df3 1ff3 1115 3115 7115 b115 f115 1315 5315 9315 d315 3515 7515 f515 "
+      "1715 5715 3915 7915 b915 1b15 5b15 fd15 1f15 7f15 bf15 1135 5135 1335 7335 f335 "
+      "5535 b535 3735 9735 5935 3b35 3155 9155 f155 3555 7555 1755 f755 3955 7b55 fb55 "
+      "3f55 9f55 1175 5175 b175 3375 5575 9575 3775 7775 5975 1b75 dd75 3195 f195 1595 "
+      "7595 5795 b795 3995 5f95 bf95 91b5 33b5 55b5 f7b5 19b5 7bb5 1fb5 11d5 51d5 f1d5 "
+      "35d5 bbd5 3dd5 b1f5 33f5 d5f5 17f5 79f5 1bf5 5117 3317 7317 b317 f317 5517 3717 "
+      "7717 b717 5917 9917 f917 3b17 7d17 3f17 3137 7137 b137 9337 3537 7537 1937 1d37 "
+      "5f37 df37 1157 5357 1557 5757 9757 1b57 3177 1377 9377 3577 7577 f577 1777 3977 "
+      "7977 f977 bb77 7f77 7197 3397 d397 5597 3797 5b97 1d97 9d97 31b7 13b7 53b7 b5b7 "
+      "57b7 99b7 dbb7 7fb7 d3d7 39d7 31f7 71f7 15f7 55f7 b7f7 1119 9119 5319 1519 9519 "
+      "f519 5719 3919 1b19 1f19 5139 f139 3339 7339 5539 1739 b739 7939 3b39 bb39 3159 "
+      "7159 1359 b359 3559 7759 1959 fb59 5d59 1f59 9179 3379 7379 1579 5579 3779 b779 "
+      "1199 5199 9599 f799 1999 3f99 b1b9 f1b9 35b9 5db9 73d9 97d9 1dd9 13f9 b3f9 17f9 "
+      "79f9 3bf9 511b 131b 931b 551b 191b 991b f91b 5b1b dd1b 9f1b 313b 713b b13b 533b "
+      "353b 573b 5f3b 115b 335b 755b 175b d75b 7b5b 517b f17b 137b f57b 997b 3b7b bd7b "
+      "7f7b 319b 919b 159b 579b d99b 53bb d5bb 3bbb 7bbb 59db 51fb 91fb 55fb 331d 731d "
+      "b31d 371d 771d 1d1d 113d 153d f53d 9d3d 535d 975d 595d bb5d 5d5d 1f5d 117d 937d "
+      "357d 197d b59d 799d 5d9d 11bd 71bd 97bd 1dbd b1dd 19dd 33fd 73fd 111f 911f f11f "
+      "151f 551f d71f 191f 9b1f 5d1f 513f 333f 953f 793f b93f 315f 915f 135f d35f 355f "
+      "175f 3b5f 517f 577f b77f 7b7f 319f b19f 739f 159f 1b9f 55bf 59bf 51df 37df 11ff ";
+  std::array<uint32_t, 512> grid{};
+  static_assert(kDigits.size() == 5 * grid.size());
+  for (size_t entry = 0; entry < grid.size(); ++entry) {
+    for (size_t i = 0; i < 4; ++i) {
+      const char digit = kDigits[5 * entry + i];
+      grid[entry] |= (digit <= '9' ? digit - '0' : digit - 'a' + 10) << 8 * i;
+    }
+  }
+  return grid;
+}();
+
+}  // namespace lockstep
