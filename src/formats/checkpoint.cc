@@ -4,6 +4,7 @@
 #include "base/units.h"
 #include "formats/folder.h"
 #include "formats/gguf.h"
+#include "formats/hfqm.h"
 #include "formats/model_file.h"
 #include "formats/quantize.h"
 
@@ -15,8 +16,8 @@ constexpr size_t kMaxCompanionBytes = 128 << 20;
 
 class FileCheckpoint final : public Checkpoint {
  public:
-  FileCheckpoint(Contents contents, std::optional<std::filesystem::path> folder)
-      : contents_(std::move(contents)), folder_(std::move(folder)) {
+  FileCheckpoint(Contents contents, Companions companions)
+      : contents_(std::move(contents)), companions_(std::move(companions)) {
     for (const auto& [name, tensor] : contents_.tensors) infos_.emplace(name, tensor.info);
   }
 
@@ -30,19 +31,23 @@ class FileCheckpoint final : public Checkpoint {
   }
 
   std::optional<std::string> companion(std::string_view file_name) const override {
-    if (!folder_ || !is_present(*folder_ / file_name)) return {};
-    const auto file = map_model_file(*folder_ / file_name);
-    if (file->text().size() > kMaxCompanionBytes) {
-      fail("{} is over the limit of {}", file_name, format_bytes(kMaxCompanionBytes));
-    }
-    return std::string(file->text());
+    return companions_ ? companions_(file_name) : std::nullopt;
   }
 
  private:
   Contents contents_;
-  std::optional<std::filesystem::path> folder_;
+  Companions companions_;
   std::map<std::string, TensorInfo, std::less<>> infos_;
 };
+
+std::optional<std::string> read_companion(const std::filesystem::path& path) {
+  if (!is_present(path)) return {};
+  const auto file = map_model_file(path);
+  if (file->text().size() > kMaxCompanionBytes) {
+    fail("{} is over the limit of {}", path.filename().string(), format_bytes(kMaxCompanionBytes));
+  }
+  return std::string(file->text());
+}
 
 // The folder that the path stands for, or nothing for a GGUF file.
 std::optional<std::filesystem::path> folder_of(const std::filesystem::path& path) {
@@ -61,10 +66,20 @@ std::optional<std::filesystem::path> folder_of(const std::filesystem::path& path
 
 std::unique_ptr<Checkpoint> Checkpoint::open(const std::filesystem::path& path,
                                              const CheckpointOptions& options) try {
-  auto folder = folder_of(path);
-  Contents contents = folder ? read_folder(*folder) : read_gguf(path);
+  Contents contents;
+  Companions companions;
+  if (is_hfqm(path)) {
+    HfqmModel model = read_hfqm(path);
+    contents = std::move(model.contents);
+    companions = std::move(model.companions);
+  } else if (const auto folder = folder_of(path)) {
+    contents = read_folder(*folder);
+    companions = [folder = *folder](std::string_view name) { return read_companion(folder / name); };
+  } else {
+    contents = read_gguf(path);
+  }
   if (options.quant) quantize_on_read(contents.tensors, *options.quant, options.threads);
-  return std::make_unique<FileCheckpoint>(std::move(contents), std::move(folder));
+  return std::make_unique<FileCheckpoint>(std::move(contents), std::move(companions));
 } catch (const Error& error) {
   // A message may hold keys and file names that the model's files chose.
   throw Error(log::printable(error.what()));

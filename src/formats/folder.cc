@@ -2,6 +2,7 @@
 
 #include "formats/folder_config.h"
 #include "formats/folder_tensors.h"
+#include "formats/hfqm.h"
 #include "formats/json_settings.h"
 #include "formats/model_file.h"
 #include "formats/safetensors.h"
@@ -13,9 +14,10 @@ namespace {
   std::error_code error;
   for (std::filesystem::directory_iterator entry(folder, error), end; entry != end;
        entry.increment(error)) {
-    if (has_extension(entry->path(), ".gguf")) {
-      fail("{} has no config.json; for a GGUF model give its file, such as {}", folder.string(),
-           entry->path().string());
+    const bool gguf = has_extension(entry->path(), ".gguf");
+    if (gguf || is_hfqm(entry->path())) {
+      fail("{} has no config.json; for {} model give its file, such as {}", folder.string(),
+           gguf ? "a GGUF" : "an HFQM", entry->path().string());
     }
   }
   if (error) fail("cannot read {}: {}", folder.string(), error.message());
@@ -31,16 +33,6 @@ std::string model_name(const std::filesystem::path& folder) {
     return repository.substr(repository.rfind("--") + 2);
   }
   return path.filename().string();
-}
-
-// Without the setting, a model is tied exactly if it stores no head.
-void tie_head(const Metadata& config, LazyTensors& tensors) {
-  if (!config.has("tie_word_embeddings")) return;
-  if (config.integer("tie_word_embeddings") != 0) {
-    tensors.erase("output.weight");
-  } else if (!tensors.contains("output.weight")) {
-    fail("tie_word_embeddings is false, but the model has no tensor lm_head.weight");
-  }
 }
 
 }  // namespace

@@ -2,98 +2,20 @@
 
 #include <charconv>
 #include <cmath>
+#include <utility>
 
+#include "base/numbers.h"
+#include "formats/codec.h"
+#include "formats/folder_rules.h"
 #include "formats/model_file.h"
 
 namespace lockstep {
 namespace {
 
-enum class Values {
-  kKept,
-  kF32,
-  kNorm,   // F32, with the hybrids' 1 added
-  kDecay,  // F32, -exp
-};
-
-// Where a tensor has GDN value heads.
-enum class Heads { kNone, kRows, kRowsAfterKeys, kColumns, kOneRowEach, kOneColumnEach };
-
-struct Rule {
-  std::string_view from;
-  std::string_view to;
-  Values values = Values::kKept;
-  Heads heads = Heads::kNone;
-};
-
-constexpr Rule kModelRules[] = {
-    {"embed_tokens.weight", "token_embd.weight"},
-    {"norm.weight", "output_norm.weight", Values::kNorm},
-    {"lm_head.weight", "output.weight"},
-};
-
-constexpr Rule kMtpRules[] = {
-    {"fc.weight", "nextn.eh_proj.weight"},
-    {"pre_fc_norm_embedding.weight", "nextn.enorm.weight", Values::kNorm},
-    {"pre_fc_norm_hidden.weight", "nextn.hnorm.weight", Values::kNorm},
-    {"norm.weight", "nextn.shared_head_norm.weight", Values::kNorm},
-};
-
-constexpr Rule kDrafterRules[] = {
-    {"fc.weight", "fc.weight"},
-    {"hidden_norm.weight", "enc.output_norm.weight", Values::kNorm},
-    {"norm.weight", "output_norm.weight", Values::kNorm},
-    {"candidate_selector.hidden_projection.weight", "selector_hidden.weight"},
-    {"candidate_selector.predecessor_codebook", "selector_predecessor.weight"},
-    {"candidate_selector.successor_codebook", "selector_successor.weight"},
-};
-
-constexpr Rule kLayerRules[] = {
-    {"input_layernorm.weight", "attn_norm.weight", Values::kNorm},
-    {"self_attn.q_proj.weight", "attn_q.weight"},
-    {"self_attn.k_proj.weight", "attn_k.weight"},
-    {"self_attn.v_proj.weight", "attn_v.weight"},
-    {"self_attn.o_proj.weight", "attn_output.weight"},
-    {"self_attn.q_norm.weight", "attn_q_norm.weight", Values::kNorm},
-    {"self_attn.k_norm.weight", "attn_k_norm.weight", Values::kNorm},
-    {"mlp.gate_proj.weight", "ffn_gate.weight"},
-    {"mlp.up_proj.weight", "ffn_up.weight"},
-    {"mlp.down_proj.weight", "ffn_down.weight"},
-};
-
-constexpr Rule kPlainLayerRules[] = {
-    {"post_attention_layernorm.weight", "ffn_norm.weight", Values::kNorm},
-    {"self_attn.q_proj.bias", "attn_q.bias", Values::kF32},
-    {"self_attn.k_proj.bias", "attn_k.bias", Values::kF32},
-    {"self_attn.v_proj.bias", "attn_v.bias", Values::kF32},
-};
-
-constexpr Rule kDrafterLayerRules[] = {
-    {"post_attention_layernorm.weight", "ffn_norm.weight", Values::kNorm},
-    {"attention_conv.base_kernel", "attn_conv_base", Values::kF32},
-    {"attention_conv.kernel_projection.weight", "attn_conv_proj.weight"},
-    {"mlp_conv.base_kernel", "ffn_conv_base", Values::kF32},
-    {"mlp_conv.kernel_projection.weight", "ffn_conv_proj.weight"},
-};
-
-constexpr Rule kHybridLayerRules[] = {
-    {"post_attention_layernorm.weight", "post_attention_norm.weight", Values::kNorm},
-    {"linear_attn.in_proj_qkv.weight", "attn_qkv.weight", Values::kKept, Heads::kRowsAfterKeys},
-    {"linear_attn.in_proj_z.weight", "attn_gate.weight", Values::kKept, Heads::kRows},
-    {"linear_attn.in_proj_a.weight", "ssm_alpha.weight", Values::kKept, Heads::kOneRowEach},
-    {"linear_attn.in_proj_b.weight", "ssm_beta.weight", Values::kKept, Heads::kOneRowEach},
-    {"linear_attn.conv1d.weight", "ssm_conv1d.weight", Values::kF32, Heads::kRowsAfterKeys},
-    {"linear_attn.A_log", "ssm_a", Values::kDecay, Heads::kOneColumnEach},
-    {"linear_attn.dt_bias", "ssm_dt.bias", Values::kF32, Heads::kOneColumnEach},
-    {"linear_attn.norm.weight", "ssm_norm.weight", Values::kF32},
-    {"linear_attn.out_proj.weight", "ssm_out.weight", Values::kKept, Heads::kColumns},
-};
-
-const Rule* find_rule(std::span<const Rule> rules, std::string_view name) {
-  for (const Rule& rule : rules) {
-    if (rule.from == name) return &rule;
-  }
-  return nullptr;
-}
+using folder::Heads;
+using folder::Rule;
+using folder::Scope;
+using folder::Values;
 
 bool strip(std::string_view& name, std::string_view prefix) {
   if (!name.starts_with(prefix)) return false;
@@ -101,10 +23,10 @@ bool strip(std::string_view& name, std::string_view prefix) {
   return true;
 }
 
-// Takes "layers.N." off the name and returns N.
-std::optional<uint32_t> strip_layer(std::string_view& name) {
+// Takes the prefix and "N." off the name, and returns N.
+std::optional<uint32_t> strip_layer(std::string_view& name, std::string_view prefix) {
   std::string_view rest = name;
-  if (!strip(rest, "layers.")) return {};
+  if (!strip(rest, prefix)) return {};
   uint32_t layer = 0;
   const auto [end, error] = std::from_chars(rest.data(), rest.data() + rest.size(), layer);
   rest.remove_prefix(end - rest.data());
@@ -113,70 +35,44 @@ std::optional<uint32_t> strip_layer(std::string_view& name) {
   return layer;
 }
 
-class Converter {
+std::string_view without_model_prefix(std::string_view name) {
+  strip(name, "model.");
+  strip(name, "language_model.");
+  return name;
+}
+
+// What turns a folder's value into a checkpoint's, and back.
+struct Change {
+  float (*forth)(float) = [](float value) { return value; };
+  float (*back)(float) = [](float value) { return value; };
+};
+
+std::optional<Change> change_of(const Architecture& architecture, Values values) {
+  if (values == Values::kDecay) {
+    return Change{[](float log) { return -std::exp(log); },
+                  [](float decay) { return std::log(-decay); }};
+  }
+  if (values == Values::kNorm && architecture.hybrid) {
+    return Change{[](float gain) { return gain + 1; }, [](float gain) { return gain - 1; }};
+  }
+  return {};
+}
+
+// A folder keeps the GDN value heads of one key head together; GGUF deals them out in turn.
+class HeadOrder {
  public:
-  Converter(const Architecture& architecture, Contents& contents)
-      : architecture_(architecture), contents_(contents), layers_(setting("block_count")) {}
+  enum Direction { kDeal, kGroup };
 
-  void add(std::string_view stored_name, const LazyTensor& tensor) {
-    std::string_view name = stored_name;
-    strip(name, "model.");
-    strip(name, "language_model.");
-    // Old checkpoints store the rotary frequencies, which follow from the settings.
-    if (name.starts_with("visual.") || name.ends_with(".rotary_emb.inv_freq")) return;
+  HeadOrder(const Architecture& architecture, const Metadata& keys)
+      : prefix_(fmt::format("{}.", architecture.name)), keys_(keys) {}
 
-    const bool mtp = architecture_.hybrid && strip(name, "mtp.");
-    const std::optional<uint32_t> layer = strip_layer(name);
-    const Rule* rule = layer ? find_layer_rule(name) : find_outer_rule(name, mtp);
-    if (rule == nullptr || layer.value_or(0) >= (mtp ? 1 : layers_)) {
-      fail("tensor {} is no part of the {} model that config.json describes", quote(stored_name),
-           architecture_.model_type);
-    }
-    const std::string to = mtp || layer ? fmt::format("blk.{}.{}", mtp ? layers_ : *layer, rule->to)
-                                        : std::string(rule->to);
-    LazyTensor converted = with_values(tensor, rule->values);
-    if (rule->heads != Heads::kNone)
-      converted = with_heads_dealt(stored_name, converted, rule->heads);
-    if (!contents_.tensors.emplace(to, std::move(converted)).second) {
-      fail("tensor {} occurs twice in the model", quote(stored_name));
-    }
-    if (mtp) {
-      contents_.metadata.set(key("block_count"), layers_ + 1);
-      contents_.metadata.set(key("nextn_predict_layers"), int64_t{1});
-    }
-  }
-
- private:
-  std::string key(std::string_view name) const {
-    return fmt::format("{}.{}", architecture_.name, name);
-  }
-  int64_t setting(std::string_view name) const { return contents_.metadata.integer(key(name)); }
-
-  const Rule* find_outer_rule(std::string_view name, bool mtp) const {
-    if (mtp) return find_rule(kMtpRules, name);
-    return architecture_.drafter ? find_rule(kDrafterRules, name) : find_rule(kModelRules, name);
-  }
-
-  const Rule* find_layer_rule(std::string_view name) const {
-    if (const Rule* rule = find_rule(kLayerRules, name)) return rule;
-    if (architecture_.drafter) return find_rule(kDrafterLayerRules, name);
-    return architecture_.hybrid ? find_rule(kHybridLayerRules, name)
-                                : find_rule(kPlainLayerRules, name);
-  }
-
-  LazyTensor with_values(const LazyTensor& tensor, Values values) const {
-    if (values == Values::kKept) return tensor;
-    if (values == Values::kDecay) return as_f32(tensor, [](float log) { return -std::exp(log); });
-    if (values == Values::kNorm && architecture_.hybrid) {
-      return as_f32(tensor, [](float gain) { return gain + 1; });
-    }
-    return as_f32(tensor);
-  }
-
-  // A folder keeps the value heads of one key head together; GGUF deals them out in turn.
-  LazyTensor with_heads_dealt(std::string_view name, const LazyTensor& tensor, Heads heads) const {
+  // Moves nothing in a checkpoint that keeps the folder's order.
+  LazyTensor move(std::string_view name, const LazyTensor& tensor, Heads heads,
+                  Direction direction) const {
+    if (heads == Heads::kNone) return tensor;
     const int64_t key_heads = setting("ssm.group_count");
     const int64_t value_heads = setting("ssm.time_step_rank");
+    if (value_heads % key_heads != 0) fail("the GDN's value heads are no multiple of its key heads");
     const bool single = heads == Heads::kOneRowEach || heads == Heads::kOneColumnEach;
     const bool columns = heads == Heads::kColumns || heads == Heads::kOneColumnEach;
     const int64_t head = single ? 1 : setting("ssm.inner_size") / value_heads;
@@ -187,28 +83,134 @@ class Converter {
       fail("tensor {} has {} {}, but config.json implies {}", quote(name), extent,
            columns ? "columns" : "rows", first + value_heads * head);
     }
-    if (key_heads == 1 || key_heads == value_heads) return tensor;
+    const bool grouped = keys_.integer(prefix_ + kGroupedHeads, 0) != 0;
+    if (grouped || key_heads == 1 || key_heads == value_heads) return tensor;
 
-    const auto source = [=](int64_t slot) {
-      return slot % key_heads * (value_heads / key_heads) + slot / key_heads;
-    };
+    // Either way, a table of heads is transposed.
+    const int64_t run = direction == kDeal ? key_heads : value_heads / key_heads;
+    const auto source = [=](int64_t slot) { return slot % run * (value_heads / run) + slot / run; };
     if (columns) return reordered(tensor, Axis::kColumns, head, source);
     return reordered(tensor, Axis::kRows, 1, [=](int64_t row) {
       return row < first ? row : first + source((row - first) / head) * head + (row - first) % head;
     });
   }
 
-  const Architecture& architecture_;
-  Contents& contents_;
-  int64_t layers_;  // without MTP
+ private:
+  int64_t setting(const char* name) const {
+    const int64_t value = keys_.integer(prefix_ + name);
+    if (value < 1 || value > INT32_MAX) fail("the model's {}{} cannot be {}", prefix_, name, value);
+    return value;
+  }
+
+  std::string prefix_;
+  const Metadata& keys_;
 };
+
+// The values in F16 if a checkpoint would get the same from them, and otherwise in F32.
+LazyTensor narrowed(const Tensor& tensor, const Change& change) {
+  std::vector<float> values = decode(tensor);
+  std::vector<uint16_t> halves;
+  bool same = true;
+  for (float& value : values) {
+    const float wanted = std::exchange(value, change.back(value));
+    halves.push_back(float_to_f16(value));
+    same = same && change.forth(f16_to_float(halves.back())) == wanted;
+  }
+  const TensorInfo info{same ? DType::kF16 : DType::kF32, tensor.rows, tensor.columns};
+  return unchanged(same ? make_tensor(info, std::move(halves))
+                        : make_tensor(info, std::move(values)));
+}
+
+std::string prefix_in_folder(const Architecture& architecture, std::string_view name) {
+  if (architecture.drafter || name == "lm_head.weight") return "";
+  return architecture.hybrid ? "model.language_model." : "model.";
+}
 
 }  // namespace
 
+bool is_unused(std::string_view stored_name) {
+  const std::string_view name = without_model_prefix(stored_name);
+  // Old checkpoints store the rotary frequencies, which follow from the settings.
+  return name.starts_with("visual.") || name.ends_with(".rotary_emb.inv_freq");
+}
+
 void convert_tensors(const Architecture& architecture, const LazyTensors& stored,
                      Contents& contents) {
-  Converter converter(architecture, contents);
-  for (const auto& [name, tensor] : stored) converter.add(name, tensor);
+  const auto key = [&](const char* name) { return fmt::format("{}.{}", architecture.name, name); };
+  const int64_t layers = contents.metadata.integer(key("block_count"));
+  const HeadOrder order(architecture, contents.metadata);
+  for (const auto& [stored_name, tensor] : stored) {
+    if (is_unused(stored_name)) continue;
+    std::string_view name = without_model_prefix(stored_name);
+    const bool mtp = architecture.hybrid && strip(name, "mtp.");
+    const std::optional<uint32_t> layer = strip_layer(name, "layers.");
+    const Scope outer = mtp ? Scope::kMtp : Scope::kModel;
+    const Rule* rule = find_rule(architecture, layer ? Scope::kLayer : outer, &Rule::from, name);
+    if (rule == nullptr || layer.value_or(0) >= (mtp ? 1 : layers)) {
+      fail("tensor {} is no part of the {} model that config.json describes", quote(stored_name),
+           architecture.model_type);
+    }
+    const std::string to = mtp || layer ? fmt::format("blk.{}.{}", mtp ? layers : *layer, rule->to)
+                                        : std::string(rule->to);
+    const std::optional<Change> change = change_of(architecture, rule->values);
+    LazyTensor converted = order.move(
+        stored_name,
+        rule->values == Values::kKept ? tensor : as_f32(tensor, change ? change->forth : nullptr),
+        rule->heads, HeadOrder::kDeal);
+    if (!contents.tensors.emplace(to, std::move(converted)).second) {
+      fail("tensor {} occurs twice in the model", quote(stored_name));
+    }
+    if (mtp) {
+      contents.metadata.set(key("block_count"), layers + 1);
+      contents.metadata.set(key("nextn_predict_layers"), int64_t{1});
+    }
+  }
+}
+
+void tie_head(const Metadata& config, LazyTensors& tensors) {
+  if (!config.has("tie_word_embeddings")) return;
+  if (config.integer("tie_word_embeddings") != 0) {
+    tensors.erase("output.weight");
+  } else if (!tensors.contains("output.weight")) {
+    fail("tie_word_embeddings is false, but the model has no tensor lm_head.weight");
+  }
+}
+
+std::optional<FolderTensor> as_in_folder(const Architecture& architecture, const Metadata& keys,
+                                         std::string_view checkpoint_name, const LazyTensor& tensor,
+                                         std::span<const float> input) {
+  const auto key = [&](const char* name) { return fmt::format("{}.{}", architecture.name, name); };
+  const int64_t layers =
+      keys.integer(key("block_count")) - keys.integer(key("nextn_predict_layers"), 0);
+  std::string_view name = checkpoint_name;
+  const std::optional<uint32_t> block = strip_layer(name, "blk.");
+  const bool mtp = block && *block >= layers;
+  Scope scope = block ? Scope::kLayer : Scope::kModel;
+  if (mtp && name.starts_with("nextn.")) scope = Scope::kMtp;
+  const Rule* rule = find_rule(architecture, scope, &Rule::to, name);
+  if (mtp && (rule == nullptr || *block > layers)) return {};
+  if (rule == nullptr) {
+    fail("tensor {} has no counterpart in Hugging Face's model", quote(checkpoint_name));
+  }
+
+  FolderTensor result;
+  result.name = mtp ? "mtp." : prefix_in_folder(architecture, rule->from);
+  if (scope == Scope::kLayer) result.name += fmt::format("layers.{}.", mtp ? 0 : *block);
+  result.name += rule->from;
+  result.is_matrix = rule->values == Values::kKept;
+  const HeadOrder order(architecture, keys);
+  result.tensor = order.move(checkpoint_name, result.is_matrix ? tensor : as_f32(tensor),
+                             rule->heads, HeadOrder::kGroup);
+  if (!result.is_matrix) {
+    result.tensor =
+        narrowed(result.tensor.read(), change_of(architecture, rule->values).value_or(Change{}));
+  }
+  result.input.assign(input.begin(), input.end());
+  if (rule->heads == Heads::kColumns && !input.empty()) {
+    const LazyTensor row = unchanged(make_tensor({DType::kF32, 1, std::ssize(input)}, result.input));
+    result.input = decode(order.move(checkpoint_name, row, rule->heads, HeadOrder::kGroup).read());
+  }
+  return result;
 }
 
 }  // namespace lockstep

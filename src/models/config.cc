@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "formats/architectures.h"
+#include "formats/folder_tensors.h"
 #include "models/keys.h"
 #include "models/layout.h"
 
@@ -46,7 +47,8 @@ std::vector<Mixer> read_hybrid_layers(const Keys& keys, int count) {
 
 GatedDeltaShape read_gated_delta(const Keys& keys) {
   const GatedDeltaShape shape{.key_heads = keys.integer("ssm.group_count", 1, kMaxHeads),
-                              .value_heads = keys.integer("ssm.time_step_rank", 1, kMaxHeads)};
+                              .value_heads = keys.integer("ssm.time_step_rank", 1, kMaxHeads),
+                              .grouped = keys.integer(kGroupedHeads, 0, 1, 0) != 0};
   keys.require_multiple("ssm.time_step_rank", shape.value_heads, shape.key_heads);
   keys.require("ssm.conv_kernel", GatedDeltaShape::kConvTaps);
   keys.require("ssm.state_size", GatedDeltaShape::kHeadSize);
