@@ -5,7 +5,12 @@
 namespace lockstep {
 
 void Layer::run(const Step& step, LayerBuffers& buffers) {
-  const LayerBuffers::ForMixer& mixer = attention ? buffers.attention : buffers.gated_delta;
+  mix(step, buffers);
+  feed_forward(step, buffers);
+}
+
+void Layer::mix(const Step& step, LayerBuffers& buffers) {
+  const auto& mixer = buffers.of(attention ? Mixer::kAttention : Mixer::kGatedDelta);
   mixer_in->run(step, *buffers.normed, *mixer.in);
   if (attention) {
     attention->run(step, *mixer.in, *mixer.out);
@@ -13,6 +18,9 @@ void Layer::run(const Step& step, LayerBuffers& buffers) {
     gated_delta->run(step, *mixer.in, *mixer.out);
   }
   mixer_out->run(step, *mixer.out, *buffers.residual, *buffers.normed);
+}
+
+void Layer::feed_forward(const Step& step, LayerBuffers& buffers) {
   gate_and_up->run(step, *buffers.normed, *buffers.hidden);
   down->run(step, *buffers.hidden, *buffers.residual, *buffers.normed);
 }

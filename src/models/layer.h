@@ -32,6 +32,10 @@ struct LayerBuffers {
 
   LayerBuffers(Backend& backend, const Capacity& capacity, const ModelConfig& config);
 
+  const ForMixer& of(Mixer mixer) const {
+    return mixer == Mixer::kAttention ? attention : gated_delta;
+  }
+
   std::unique_ptr<Rows> residual;
   std::unique_ptr<Operand> normed;
   ForMixer attention;
@@ -42,6 +46,10 @@ struct LayerBuffers {
 struct Layer {
   // From `residual` and `normed` to the same two, with the norm of whatever comes next.
   void run(const Step& step, LayerBuffers& buffers);
+  // The two halves of that. Each leaves the input of its last matrix in the buffers.
+  void mix(const Step& step, LayerBuffers& buffers);
+  void feed_forward(const Step& step, LayerBuffers& buffers);
+
   void add_routes(std::vector<OpRoute>& routes) const;
 
   std::unique_ptr<Projection> mixer_in;

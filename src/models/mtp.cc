@@ -3,49 +3,12 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "models/layout.h"
 #include "models/weights.h"
 
 namespace lockstep {
 namespace {
 
 constexpr int kLookahead = 3;
-
-// The head's sizes and tensors. It is the block after the target's layers.
-struct MtpLayout {
-  MtpLayout(const Checkpoint& checkpoint, ModelConfig target) : config(std::move(target)) {
-    const size_t block = config.layers.size();
-    config.layers = {Mixer::kAttention};
-    config.gated_delta = {};
-
-    const auto name = [&](const char* part) { return in_block(block, "nextn.") + part; };
-    const auto optional_table = [&](const std::string& tensor) {
-      if (!checkpoint.tensors().contains(tensor)) return std::string();
-      return layout.add_matrix(tensor, config.vocabulary, config.width);
-    };
-    token_norm = layout.add_values(name("enorm.weight"), config.width);
-    state_norm = layout.add_values(name("hnorm.weight"), config.width);
-    join = layout.add_matrix(name("eh_proj.weight"), config.width, 2 * config.width);
-    layout.add_layer(config, Mixer::kAttention, block);
-    final_norm = layout.add_values(name("shared_head_norm.weight"), config.width);
-    table = optional_table(name("embed_tokens.weight"));
-    head = optional_table(name("shared_head_head.weight"));
-  }
-
-  ModelConfig config;
-  Layout layout;
-  std::string token_norm, state_norm, join, final_norm;
-  std::string table, head;  // empty where the target's serves
-};
-
-MtpLayout checked_layout(const Checkpoint& checkpoint) {
-  if (!has_mtp_head(checkpoint)) {
-    fail("the model has no MTP head, or none in tensor types that Lockstep supports");
-  }
-  MtpLayout names(checkpoint, read_config(checkpoint));
-  check_shapes(checkpoint, names.layout);
-  return names;
-}
 
 class MtpDrafter final : public Drafter {
  public:
@@ -131,6 +94,34 @@ class MtpDrafter final : public Drafter {
 
 }  // namespace
 
+MtpLayout::MtpLayout(const Checkpoint& checkpoint, ModelConfig target) : config(std::move(target)) {
+  const size_t block = config.layers.size();
+  config.layers = {Mixer::kAttention};
+  config.gated_delta = {};
+
+  const auto name = [&](const char* part) { return in_block(block, "nextn.") + part; };
+  const auto optional_table = [&](const std::string& tensor) {
+    if (!checkpoint.tensors().contains(tensor)) return std::string();
+    return layout.add_matrix(tensor, config.vocabulary, config.width);
+  };
+  token_norm = layout.add_values(name("enorm.weight"), config.width);
+  state_norm = layout.add_values(name("hnorm.weight"), config.width);
+  join = layout.add_matrix(name("eh_proj.weight"), config.width, 2 * config.width);
+  layout.add_layer(config, Mixer::kAttention, block);
+  final_norm = layout.add_values(name("shared_head_norm.weight"), config.width);
+  table = optional_table(name("embed_tokens.weight"));
+  head = optional_table(name("shared_head_head.weight"));
+}
+
+MtpLayout mtp_layout(const Checkpoint& checkpoint) {
+  if (!has_mtp_head(checkpoint)) {
+    fail("the model has no MTP head, or none in tensor types that Lockstep supports");
+  }
+  MtpLayout names(checkpoint, read_config(checkpoint));
+  check_shapes(checkpoint, names.layout);
+  return names;
+}
+
 bool has_mtp_head(const Checkpoint& target) {
   const MtpLayout names(target, read_config(target));
   return std::ranges::all_of(names.layout.tensors, [&](const Layout::Entry& tensor) {
@@ -139,7 +130,7 @@ bool has_mtp_head(const Checkpoint& target) {
 }
 
 DrafterInfo describe_mtp(const Checkpoint& checkpoint, const Device& device, KvFormat kv) {
-  const MtpLayout names = checked_layout(checkpoint);
+  const MtpLayout names = mtp_layout(checkpoint);
   const AttentionShape attention = names.config.attention_with(kv);
   const size_t width = names.config.width;
   const Footprint footprint{
@@ -153,7 +144,7 @@ DrafterInfo describe_mtp(const Checkpoint& checkpoint, const Device& device, KvF
 
 std::unique_ptr<Drafter> load_mtp(const Checkpoint& checkpoint, KvFormat kv, Backend& backend,
                                   const Capacity& capacity, Model& target, const Sampler& sampler) {
-  const MtpLayout names = checked_layout(checkpoint);
+  const MtpLayout names = mtp_layout(checkpoint);
   const WeightLoader loader(backend, checkpoint, names.config);
   return std::make_unique<MtpDrafter>(names, loader, kv, backend, capacity, target, sampler);
 }
