@@ -21,7 +21,7 @@ include(cmake/modules.cmake)
 
 # Each folder is one target, and may use only those above it.
 lockstep_module(base PUBLIC fmt::fmt Threads::Threads PRIVATE spdlog::spdlog PkgConfig::xxhash)
-lockstep_module(formats PUBLIC lockstep_base PRIVATE nlohmann_json::nlohmann_json)
+lockstep_module(formats PUBLIC lockstep_base PRIVATE OpenSSL::Crypto nlohmann_json::nlohmann_json)
 lockstep_module(text PUBLIC lockstep_formats nlohmann_json::nlohmann_json
                 PRIVATE PkgConfig::pcre2 PkgConfig::utf8proc)
 lockstep_module(ops PUBLIC lockstep_formats)
@@ -30,6 +30,7 @@ add_subdirectory(src/sidecar)
 add_subdirectory(src/backends/cuda)
 lockstep_module(models PUBLIC lockstep_ops)
 lockstep_module(engine PUBLIC lockstep_models)
+lockstep_module(convert PUBLIC lockstep_models lockstep_text)
 lockstep_module(chat PUBLIC lockstep_engine lockstep_text)
 lockstep_module(hub PUBLIC lockstep_base
                 PRIVATE CURL::libcurl OpenSSL::Crypto nlohmann_json::nlohmann_json)
@@ -38,8 +39,9 @@ lockstep_module(server PUBLIC lockstep_chat PRIVATE Boost::headers OpenSSL::Cryp
 lockstep_sources(cli_sources src/cli)
 add_executable(lockstep ${cli_sources})
 target_compile_definitions(lockstep PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
-target_link_libraries(lockstep PRIVATE lockstep_server lockstep_hub lockstep_cpu lockstep_cuda
-                      CLI11::CLI11 CURL::libcurl tomlplusplus::tomlplusplus PkgConfig::edit)
+target_link_libraries(lockstep PRIVATE lockstep_server lockstep_convert lockstep_hub lockstep_cpu
+                      lockstep_cuda CLI11::CLI11 CURL::libcurl tomlplusplus::tomlplusplus
+                      PkgConfig::edit)
 
 if(LOCKSTEP_TESTS)
   enable_testing()

@@ -31,6 +31,7 @@ void add_verb(CLI::App& program, const Verb& verb) {
   if (!verb.text_argument.empty()) {
     app.add_option(std::string(verb.text_argument), "Or give --prompt-file, or standard input");
   }
+  if (verb.bit == kQuantize) app.add_option("OUTPUT", "The file to write")->required();
   for (const Setting& setting : setting_table()) {
     if ((setting.verbs & verb.bit) != 0) add_flag(app, setting);
   }
@@ -81,6 +82,7 @@ Settings gather_settings(const CLI::App& app, const Verb& verb) {
   check_draft_rows(settings.draft);
   settings.model = given(app, "MODEL").value_or("");
   if (!verb.text_argument.empty()) settings.text = given(app, verb.text_argument);
+  if (verb.bit == kQuantize) settings.output = given(app, "OUTPUT").value_or("");
   return settings;
 }
 

@@ -7,6 +7,7 @@
 #include "backends/cpu/device.h"
 #include "backends/cuda/device.h"
 #include "base/error.h"
+#include "base/letter_case.h"
 #include "base/units.h"
 #include "cli/terminal.h"
 #include "formats/model_file.h"
@@ -64,24 +65,7 @@ bool looks_like_path(const std::string& model) {
   if (model.find(':') != std::string::npos) return false;
   std::error_code ignored;
   return has_extension(model, ".gguf") || has_extension(model, ".safetensors") ||
-         fs::is_directory(fs::path(model).parent_path(), ignored);
-}
-
-fs::path locate_model(const Settings& settings, const std::string& model,
-                      std::string_view preferred_quant = {}) {
-  std::error_code error;
-  if (fs::exists(model, error)) return model;
-  if (error) fail("cannot open {}: {}", model, error.message());
-  if (looks_like_path(model)) {
-    fail("no such file or folder: '{}' ({})", model,
-         hub::is_model_name(model) ? "if it is a model on the hub, `lockstep pull` gives its path"
-                                   : "a model on the hub is named owner/repo or owner/repo:QUANT");
-  }
-  try {
-    return download_model(settings, model, preferred_quant);
-  } catch (const Error& failure) {
-    fail("'{}' is not a file or folder here, and cannot be downloaded: {}", model, failure.what());
-  }
+         is_named_as_hfqm(model) || fs::is_directory(fs::path(model).parent_path(), ignored);
 }
 
 // --draft-quant has a default, so a drafter that is quantised already stays as it is.
@@ -123,11 +107,33 @@ bool uses_cuda(DeviceKind kind) {
 
 }  // namespace
 
+bool is_named_as_hfqm(const fs::path& path) {
+  const std::string extension = lower_case(path.extension().string());
+  return extension.starts_with(".hfq") || extension.starts_with(".mq4");
+}
+
 fs::path download_model(const Settings& settings, const std::string& name,
                         std::string_view preferred_quant) {
   DownloadView view(settings);
   return hub::pull(
       name, [&](const hub::Progress& progress) { view.show(progress); }, preferred_quant);
+}
+
+fs::path locate_model(const Settings& settings, const std::string& model,
+                      std::string_view preferred_quant) {
+  std::error_code error;
+  if (fs::exists(model, error)) return model;
+  if (error) fail("cannot open {}: {}", model, error.message());
+  if (looks_like_path(model)) {
+    fail("no such file or folder: '{}' ({})", model,
+         hub::is_model_name(model) ? "if it is a model on the hub, `lockstep pull` gives its path"
+                                   : "a model on the hub is named owner/repo or owner/repo:QUANT");
+  }
+  try {
+    return download_model(settings, model, preferred_quant);
+  } catch (const Error& failure) {
+    fail("'{}' is not a file or folder here, and cannot be downloaded: {}", model, failure.what());
+  }
 }
 
 ModelFiles::ModelFiles(const Settings& settings)

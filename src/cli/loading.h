@@ -11,14 +11,20 @@
 
 namespace lockstep::cli {
 
+// hipfire's files end in .hfq, .mq4, .mq4-xts and the like.
+bool is_named_as_hfqm(const std::filesystem::path& path);
+
 // Fetches what the cache lacks of a model on the hub, showing progress. `preferred_quant` is as for
 // hub::pull().
 std::filesystem::path download_model(const Settings& settings, const std::string& name,
                                      std::string_view preferred_quant = {});
 
+// `model` is a path if it looks like one, and else a name on the hub, which is downloaded.
+std::filesystem::path locate_model(const Settings& settings, const std::string& model,
+                                   std::string_view preferred_quant = {});
+
 // A model and its drafter, whose headers are read, and none of their weights.
 struct ModelFiles {
-  // Each is a path if it looks like one, and else a name on the hub.
   explicit ModelFiles(const Settings& settings);
 
   // Of all the files that hold the model's weights.

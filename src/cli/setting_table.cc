@@ -5,6 +5,7 @@
 
 #include "cli/load/waves.h"
 #include "cli/values.h"
+#include "engine/calibration/calibration.h"
 #include "engine/options.h"
 #include "ops/sampler.h"
 #include "ops/tree.h"
@@ -48,6 +49,11 @@ Member& member_of(Settings& settings, Member Settings::Eval::* member) {
 template <class Member>
 Member& member_of(Settings& settings, Member Settings::Reference::* member) {
   return settings.reference.*member;
+}
+
+template <class Member>
+Member& member_of(Settings& settings, Member Settings::Quantize::* member) {
+  return settings.quantize.*member;
 }
 
 template <class Member>
@@ -109,6 +115,12 @@ Field log_level(log::Level level) {
               settings.log_level = Settings{}.log_level;
             }
           }};
+}
+
+ValueKind<Mix> mixes() {
+  std::vector<std::pair<std::string_view, Mix>> named;
+  for (const Mix& mix : kMixes) named.emplace_back(mix.name, mix);
+  return choice(named);
 }
 
 std::vector<Setting> make_table() {
@@ -192,6 +204,18 @@ std::vector<Setting> make_table() {
       {"reference-device", kEval, one(&S::Reference::device, devices),
        "Compare with another --device"},
 
+      {"quant", kQuantize, one(&S::Quantize::mix, mixes()),
+       "The mix of types (required); mq4v2 makes an HFQM file, the others GGUF"},
+      {"calibrate", kQuantize, one(&S::Quantize::calibration_file, file_name()),
+       "Weigh errors by what the model computes on this UTF-8 text; - is standard input"},
+      {"calibrate-tokens", kQuantize,
+       one(&S::Quantize::calibration_tokens,
+           whole_number(kMinCalibrationTokens, kMaxCalibrationTokens)),
+       "The most tokens of that text to read (default: 16384)"},
+      {"force", kQuantize, toggle(&S::Quantize::force), "Replace OUTPUT if it exists"},
+      {"device", kQuantize, one(&S::device, devices),
+       "Where to calibrate; auto takes the GPU if there is one"},
+
       {"host", kServe, one(&S::Serve::host, ip_address()),
        "The address to listen on (default: 127.0.0.1)"},
       {"port", kServe, one(&S::Serve::port, whole_number(0, 65535)),
@@ -226,7 +250,7 @@ std::vector<Setting> make_table() {
       {"device", kLoaders, one(&S::device, devices), "auto takes the GPU if there is one"},
       {"device-memory", kLoaders, one(&S::device_memory, byte_size()),
        "The most memory to use, such as 23GiB (default: what is free)"},
-      {"threads", kLoaders, one(&S::threads, whole_number(0, 1024)),
+      {"threads", kLoaders | kQuantize, one(&S::threads, whole_number(0, 1024)),
        "CPU threads (default: 0, one for each core)"},
       {"context", kGenerators, one(&S::context, whole_number(0, kMostTokens)),
        "Tokens in a sequence (default: 0, the model's own or as many as fit)"},
@@ -255,8 +279,8 @@ std::vector<Setting> make_table() {
       {"force-accepted", kBench | kVerify, one(&S::Draft::forced, whole_number(0, kMaxDrafts)),
        "Accept N guesses in each round, right or wrong: the text is then not the model's"},
 
-      {"json", kRun | kEitherBench | kInfo | kVerify | kEval | kTokenize, toggle(&S::json),
-       "Print the result as one JSON object"},
+      {"json", kRun | kEitherBench | kInfo | kVerify | kEval | kQuantize | kTokenize,
+       toggle(&S::json), "Print the result as one JSON object"},
       {"verbose", kEveryVerb, log_level(log::Level::kDebug), "Log details too"},
       {"quiet", kEveryVerb, log_level(log::Level::kError), "Log errors only"},
   };

@@ -10,6 +10,7 @@
 
 #include "base/log.h"
 #include "chat/request.h"
+#include "convert/mix.h"
 #include "engine/options.h"
 #include "formats/tensor.h"
 #include "ops/attention.h"
@@ -34,6 +35,7 @@ struct Settings {
   // The command's arguments.
   std::string model;
   std::optional<std::string> text;
+  std::string output;
 
   log::Level log_level = log::Level::kInfo;
   bool json = false;
@@ -98,6 +100,13 @@ struct Settings {
 
     bool wanted() const { return model || device || kv || quant || prefill_activations; }
   } reference;
+
+  struct Quantize {
+    std::optional<Mix> mix;
+    std::optional<std::string> calibration_file;
+    std::optional<int> calibration_tokens;
+    bool force = false;
+  } quantize;
 
   struct Serve {
     std::string host = "127.0.0.1";

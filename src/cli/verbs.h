@@ -27,6 +27,7 @@ Exit bench_url(const Settings& settings);  // what bench() does with --url
 Exit info(const Settings& settings);
 Exit verify(const Settings& settings);
 Exit eval(const Settings& settings);
+Exit quantize(const Settings& settings);
 Exit pull(const Settings& settings);
 Exit tokenize(const Settings& settings);
 
@@ -41,6 +42,7 @@ enum VerbBits : unsigned {
   kBenchUrl = 1U << 6,
   kVerify = 1U << 7,
   kEval = 1U << 8,
+  kQuantize = 1U << 9,
   kEitherBench = kBench | kBenchUrl,
   kEveryVerb = ~0U,
 };
@@ -60,6 +62,7 @@ inline constexpr Verb kVerbs[] = {
     {"info", kInfo, info, "Describe a model, its memory plan and the route of each op"},
     {"verify", kVerify, verify, "Check that batching and drafts change no bit of a reply"},
     {"eval", kEval, eval, "Measure perplexity, and the divergence from a reference"},
+    {"quantize", kQuantize, quantize, "Write a 16-bit model or drafter as a quantised file"},
     {"pull", kPull, pull, "Download a model and print its path"},
     {"tokenize", kTokenize, tokenize, "Print the token ids of a text", "TEXT"},
 };

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "formats/model_file.h"
 #include "text/splitter.h"
 #include "text/utf8.h"
@@ -83,13 +84,30 @@ Vocabulary rules_named(std::string_view name) {
       quote(name));
 }
 
+std::string name_of_rules(const Vocabulary& vocabulary) {
+  for (const char* name : {"qwen35", "qwen2", "llama-bpe", "smollm", "gpt-2"}) {
+    const Vocabulary rules = rules_named(name);
+    if (rules.split_patterns != vocabulary.split_patterns) continue;
+    if (rules.nfc != vocabulary.nfc || rules.whole_words != vocabulary.whole_words) {
+      log::warning("GGUF cannot state this tokenizer's {}, so some texts will get other tokens",
+                   rules.nfc != vocabulary.nfc ? "normalizer" : "ignore_merges");
+    }
+    return name;
+  }
+  fail("GGUF has no name for the pre-tokenizer of tokenizer.json; an HFQM file can hold it");
+}
+
+// The values of tokenizer.ggml.token_type.
+enum : int64_t { kNormal = 1, kUnknown = 2, kControl = 3, kUserDefined = 4, kUnused = 5 };
+
+std::string padding_spelling(size_t id) { return fmt::format("[PAD{}]", id); }
+
 TokenKind gguf_kind(int64_t type, std::string_view spelling, size_t id) {
-  enum : int64_t { kUnknown = 2, kControl = 3, kUserDefined = 4, kUnused = 5 };
   if (type == kUnknown || type == kControl) return TokenKind::kControl;
   if (type == kUnused) return TokenKind::kUnused;
   if (type != kUserDefined) return TokenKind::kNormal;
   // Older converters call their padding user-defined.
-  return spelling == fmt::format("[PAD{}]", id) ? TokenKind::kUnused : TokenKind::kAdded;
+  return spelling == padding_spelling(id) ? TokenKind::kUnused : TokenKind::kAdded;
 }
 
 }  // namespace
@@ -129,6 +147,39 @@ Vocabulary vocabulary_from_gguf(const Metadata& metadata) {
         std::clamp<int64_t>(metadata.integer("tokenizer.ggml.bos_token_id"), -1, INT32_MAX));
   }
   return vocabulary;
+}
+
+void vocabulary_to_gguf(const Vocabulary& spelled, int64_t rows, Metadata& keys) {
+  if (std::ssize(spelled.tokens) > rows) {
+    fail("the tokenizer has {} tokens, but the model's embedding has {} rows",
+         spelled.tokens.size(), rows);
+  }
+  std::vector<std::string> spellings(rows);
+  std::vector<int64_t> types(rows, kUnused);
+  for (size_t id = 0; id < spellings.size(); ++id) {
+    if (id >= spelled.tokens.size() || spelled.tokens[id].kind == TokenKind::kUnused) {
+      spellings[id] = padding_spelling(id);
+      continue;
+    }
+    const auto& [bytes, kind] = spelled.tokens[id];
+    spellings[id] = bytes;
+    types[id] = kind == TokenKind::kNormal  ? kNormal
+                : kind == TokenKind::kAdded ? kUserDefined
+                                            : kControl;
+  }
+  std::vector<std::string> merges;
+  merges.reserve(spelled.merges.size());
+  for (const auto& [left, right] : spelled.merges) {
+    merges.push_back(fmt::format("{} {}", left, right));
+  }
+  keys.set("tokenizer.ggml.model", std::string("gpt2"));
+  keys.set("tokenizer.ggml.pre", name_of_rules(spelled));
+  keys.set("tokenizer.ggml.tokens", std::move(spellings));
+  keys.set("tokenizer.ggml.token_type", std::move(types));
+  keys.set("tokenizer.ggml.merges", std::move(merges));
+  keys.set("tokenizer.ggml.add_bos_token", int64_t{spelled.leading_token.has_value()});
+  if (const auto bos = spelled.leading_token)
+    keys.set("tokenizer.ggml.bos_token_id", int64_t{*bos});
 }
 
 Vocabulary read_vocabulary(const Checkpoint& checkpoint) {

@@ -41,6 +41,10 @@ Vocabulary read_vocabulary(const Checkpoint& checkpoint);
 Vocabulary vocabulary_from_gguf(const Metadata& metadata);
 Vocabulary vocabulary_from_json(std::string_view tokenizer, std::string_view config);
 
+// Sets the keys that describe what vocabulary_from_json() gave, padded to `rows` tokens. Fails if
+// GGUF has no name for its pre-tokenizer.
+void vocabulary_to_gguf(const Vocabulary& spelled, int64_t rows, Metadata& keys);
+
 // The two halves of "left right".
 std::pair<std::string, std::string> split_merge(std::string_view merge);
 

@@ -1,6 +1,7 @@
 """Runs the program as a user does: from a shell, or at a terminal."""
 
 import fcntl
+import functools
 import json
 import os
 import pty
@@ -187,3 +188,16 @@ def make_model(folder, tmp_path_factory):
 def endless(make_model):
     """The start of a command whose reply goes on until it is stopped."""
     return "run", make_model("llama")[1], "--temperature", 0, "--think", "off"
+
+
+@pytest.fixture(scope="session")
+def quantized(lockstep, tmp_path_factory):
+    """The file that `quantize` makes of a model, made once."""
+
+    @functools.cache
+    def make(source, mix):
+        path = tmp_path_factory.mktemp(mix) / ("m.mq4" if mix == "mq4v2" else "m.gguf")
+        lockstep.output("quantize", source, path, "--quant", mix)
+        return path
+
+    return make
