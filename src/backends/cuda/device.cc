@@ -13,6 +13,10 @@
 namespace lockstep::cuda {
 namespace {
 
+void refuse_rotated(std::string_view what, DType type) {
+  if (traits(type).rotated) fail("{} cannot have the rotated type {}", what, traits(type).name);
+}
+
 class CudaBackend final : public Backend {
  public:
   CudaBackend(const Card& card, const Routes& routes, const Capacity& capacity)
@@ -41,8 +45,7 @@ class CudaBackend final : public Backend {
   }
   std::unique_ptr<Embedding> make_embedding(std::shared_ptr<const TokenTable> table,
                                             const Norm& norm) override {
-    const TypeTraits& type = traits(type_of(*table));
-    if (type.rotated) fail("an embedding table cannot have the rotated type {}", type.name);
+    refuse_rotated("an embedding table", type_of(*table));
     return cuda::make_embedding(context_, std::move(table), norm);
   }
   std::unique_ptr<Head> make_head(std::shared_ptr<const TokenTable> table) override {
@@ -70,6 +73,10 @@ class CudaBackend final : public Backend {
   }
   std::unique_ptr<Selector> make_selector(const Sampler& sampler,
                                           const SelectorSpec& spec) override {
+    if (spec.codebooks) {
+      refuse_rotated("a codebook", spec.codebooks->predecessors.type);
+      refuse_rotated("a codebook", spec.codebooks->successors.type);
+    }
     return cuda::make_selector(context_, sampler, spec);
   }
   std::unique_ptr<DraftSteps> make_draft_steps(const Sampler& sampler,

@@ -68,9 +68,9 @@ __device__ inline void request_stages(const Gemm& gemm, Ring ring, int tile_unit
                  });
 }
 
-template <int N>
-__device__ inline void multiply_tiles(const Gemm& gemm, GemmControl& control, Ring ring,
-                                      int tile_units, int block) {
+template <int N, int kColumns>
+__device__ __forceinline__ void multiply_tiles(const Gemm& gemm, GemmControl& control, Ring ring,
+                                               int tile_units, int block) {
   const PackedView& weights = gemm.weights;
   const Partials<N> partials(gemm.partials);
   const int end = weights.cuts[block + 1];
@@ -86,9 +86,7 @@ __device__ inline void multiply_tiles(const Gemm& gemm, GemmControl& control, Ri
         *reinterpret_cast<const float2*>(weights.row_scales + tile * kTileRows + row);
 
     Sums<N> sums = {};
-    visit_format(segment.type, [&]<class Format>(Format) {
-      UnitMultiplier<Format, N>(ring, sums).multiply(units);
-    });
+    multiply_units<N, kColumns>(ring, sums, segment.type, units);
     await_previous_kernel();
     if (!holds_start) {
       ring.release(ring.previous());
@@ -163,7 +161,7 @@ __global__ void __launch_bounds__(N <= 16 ? 12 * kWarpSize : kGemmThreads,
   const Ring ring{control.ring, memory + sizeof control, stages, stage_bytes};
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   if (warp < kTileWarps) {
-    multiply_tiles<N>(gemm, control, ring, tile_units, block);
+    multiply_tiles<N, kColumns>(gemm, control, ring, tile_units, block);
     if constexpr (N <= kMostRotatedTokens) {
       if (gemm.rotation) rotate_tiles<N>(gemm, finished_tiles(gemm, tile_units, block));
     }

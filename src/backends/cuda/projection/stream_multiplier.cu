@@ -22,13 +22,18 @@ GemmKernel gemm_for(int tokens, int fixed_columns) {
   return tokens <= kMostPairedTokens ? medium_gemm(tokens) : wide_gemm(tokens);
 }
 
+// Taking the next kernel that has the rare types crosses neither limit.
+static_assert(has_rare_types(kMostGemmTokens, 0) && has_rare_types(kMostRotatedTokens, 0));
+
 class StreamMultiplier final : public Multiplier {
  public:
   StreamMultiplier(Context& context, const PackedView& weights, bool fixed_columns)
       : context_(context),
         weights_(weights),
         partials_(context.shared<PartialSums>().vectors.data()),
-        fixed_columns_(fixed_columns) {}
+        rare_(std::ranges::any_of(weights.segments,
+                                  [](const Segment& segment) { return is_rare(segment.type); })),
+        fixed_columns_(fixed_columns && !rare_) {}
 
   std::string_view route() const override {
     return Routes::name(fixed_columns_ ? Route::kFixedKGemm : Route::kTensorGemm);
@@ -39,7 +44,8 @@ class StreamMultiplier final : public Multiplier {
                                   ? RotationPromise::of_step(epilogue.operand, x)
                                   : Rotation{};
     for (int first = 0; first < count.bound; first += kMostGemmTokens) {
-      const int tokens = std::min(round_up(count.bound - first, 8), kMostGemmTokens);
+      int tokens = std::min(round_up(count.bound - first, 8), kMostGemmTokens);
+      while (rare_ && !has_rare_types(tokens, 0)) tokens += 8;
       const int shared_bytes = block_shared_bytes(context_.card(), tokens, epilogue.kind);
       context_.launch(
           gemm_for(tokens, fixed_columns_ ? x.width : 0),
@@ -52,7 +58,7 @@ class StreamMultiplier final : public Multiplier {
   Context& context_;
   const PackedView& weights_;
   uint4* partials_;
-  bool fixed_columns_;
+  bool rare_, fixed_columns_;
 };
 
 }  // namespace
