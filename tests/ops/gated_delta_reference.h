@@ -27,7 +27,9 @@ class GatedDeltaReference {
     const float* b = a + shape.value_heads;
     std::vector<double> out(shape.output_width());
     for (int h = 0; h < shape.value_heads; ++h) {
-      const double* q = &mixed[h % shape.key_heads * kSize];
+      const int key_head =
+          shape.grouped ? h * shape.key_heads / shape.value_heads : h % shape.key_heads;
+      const double* q = &mixed[key_head * kSize];
       const double* k = q + shape.key_heads * kSize;
       const double* v = &mixed[(2 * shape.key_heads + h) * kSize];
       const double decay = std::exp(spec_->decay[h] * softplus(1.0 * a[h] + spec_->decay_bias[h]));

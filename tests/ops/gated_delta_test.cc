@@ -56,6 +56,17 @@ TEST_P(GatedDeltaTest, LanesJoinPauseAndRestart) {
   }
 }
 
+// Five value heads to a key head are more than a prompt's block solves at once.
+TEST_P(GatedDeltaTest, GroupedValueHeadsReadTheirOwnKeyHead) {
+  for (const GatedDeltaShape shape : {GatedDeltaShape{3, 6, true}, {2, 10, true}}) {
+    make(shape, 3);
+    check({{3, 0, random_rows(70)}, decode(0, 0)});
+    check({{3, 70, random_rows(4), true}, {0, 1, random_rows(2)}});
+    check({{3, 73, random_rows(1), true, {}, 0b110}, decode(0, 3)});
+    check({decode(3, 74)});
+  }
+}
+
 TEST_P(GatedDeltaTest, LargeHistoriesHoldOver256Steps) {
   make({2, 6});
   check_histories({39, 0, 17, 4, 22, 5, 31}, 256);
