@@ -51,6 +51,9 @@ TEST(Decode, GivesKnownValuesForAPatternedBlock) {
   };
   const Case cases[] = {
       {DType::kQ8_0, {0}, 85, -54, -48, -8080},
+      {DType::kQ4_1, {0, 2}, 16, 13, 13, 4511},
+      {DType::kQ5_1, {0, 2}, 20, 6, 6, 8429},
+      {DType::kQ2_K, {80, 82}, 33, -3, 3, 127446},
       {DType::kIQ4_NL, {0}, -35, -10, 1, -6919},
       {DType::kQ4_K, {0, 2}, 290, -51, 31, 7097128},
       {DType::kQ5_K, {0, 2}, 786, -51, 91, 15551736},

@@ -1,6 +1,7 @@
 """Checkpoints against the `gguf`, `safetensors` and `transformers` packages."""
 
 import json
+import re
 import shutil
 import struct
 import subprocess
@@ -11,6 +12,13 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from safetensors.numpy import save_file
+
+NATIVE = "F32 F16 BF16 Q4_1 Q5_1 Q8_0 Q2_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split()
+WIDENED = {"Q4_0": "Q4_1", "Q5_0": "Q5_1", "Q3_K": "Q6_K", "IQ3_S": "Q5_K"}
+# The largest scale whose offset, 8 or 16 times as large, FP16 holds. A block begins with its scale.
+LARGEST_SCALE = {"Q4_0": 8188, "Q5_0": 4094, "IQ3_S": 4094}
+# The package gives Q8_1, which no file stores, an outdated size.
+FOREIGN = [kind for kind in Type if kind.name not in [*NATIVE, *WIDENED, "Q8_1"]]
 
 PLAIN = {
     "hidden_size": 96,
@@ -130,17 +138,33 @@ def shard(folder):
     return index
 
 
-@pytest.mark.parametrize(
-    "name", ["F32", "F16", "BF16", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
-)
+def random_blocks(name, rows):
+    """Rows of 512 values. Every bit is random, but for scales that a widening would refuse."""
+    values, size = gguf.GGML_QUANT_SIZES[Type[name]]
+    blocks = np.random.default_rng(Type[name]).integers(0, 256, (rows * 512 // values, size), "u1")
+    if limit := LARGEST_SCALE.get(name):
+        scales = blocks.view("<f2")[:, 0]
+        refused = ~(abs(scales) <= limit)
+        scales[refused] = np.copysign(limit, scales[refused])
+    return blocks.reshape(rows, -1)
+
+
+@pytest.mark.parametrize("name", [*NATIVE, *WIDENED])
 def test_random_blocks_decode_as_in_python(probe, tmp_path, name):
-    kind = Type[name]
-    values, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = np.random.default_rng(kind).integers(0, 256, (200, 512 // values * size), np.uint8)
-    model = probe.load(write_gguf(tmp_path / "m.gguf", {"w": blocks}, kind=kind))
-    assert model.types == {"w": name}
+    blocks = random_blocks(name, 4200 if name in WIDENED else 200)  # enough for several threads
+    model = probe.load(write_gguf(tmp_path / "m.gguf", {"w": blocks}, kind=Type[name]))
+    assert model.types == {"w": WIDENED.get(name, name)}
     with np.errstate(all="ignore"):
-        assert_same_values(model.values, {"w": gguf.dequantize(blocks, kind)})
+        assert_same_values(model.values, {"w": gguf.dequantize(blocks, Type[name])})
+
+
+@pytest.mark.parametrize("name", LARGEST_SCALE)
+def test_a_scale_that_cannot_be_widened_is_refused(probe, tmp_path, name):
+    blocks = random_blocks(name, 3)
+    for scale in np.nextafter(np.float16(LARGEST_SCALE[name]), np.float16("inf")), np.nan:
+        blocks.view("<f2")[2, 0] = scale
+        path = write_gguf(tmp_path / "m.gguf", {"w": blocks}, kind=Type[name])
+        assert f"'w' has a block of {name} whose scale" in probe.refusal(path)
 
 
 def test_every_kind_of_key_is_read_in_both_versions(probe, tmp_path):
@@ -220,13 +244,23 @@ def test_a_llama_gguf_gets_its_rotary_pairs_back(probe, tmp_path):
 
 
 def test_foreign_types_are_named(probe, tmp_path):
-    for name in "Q4_0", "Q5_1", "Q2_K", "Q3_K", "IQ3_S", "IQ2_XXS", "MXFP4":
-        block = np.zeros((1, gguf.GGML_QUANT_SIZES[Type[name]][1]), np.uint8)
-        path = write_gguf(tmp_path / "m.gguf", {"output.weight": block}, kind=Type[name])
-        assert f"'output.weight' has type {name}," in probe.refusal(path)
+    for kind in FOREIGN:
+        block = np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+        path = write_gguf(tmp_path / "m.gguf", {"output.weight": block}, kind=kind)
+        message = probe.refusal(path)
+        assert f"'output.weight' has type {kind.name}," in message
+    assert set(re.search(r"\((.*) are\)", message)[1].split(", ")) == {*NATIVE, *WIDENED}
 
 
-def write_with_prediction_block(path, foreign, kind=Type.Q4_0, predicting=1, **options):
+@pytest.mark.parametrize("number", [1013, 1044])
+def test_the_numbers_of_rotated_types_mean_nothing_in_gguf(probe, tmp_path, number):
+    path = write_gguf(tmp_path / "m.gguf", {"w": random_blocks("IQ4_XS", 1)}, kind=Type.IQ4_XS)
+    records = (struct.pack("<QQI", 512, 1, kind) for kind in (Type.IQ4_XS, number))
+    path.write_bytes(path.read_bytes().replace(*records))
+    assert f"'w' has type number {number}," in probe.refusal(path)
+
+
+def write_with_prediction_block(path, foreign, kind=Type.IQ2_XXS, predicting=1, **options):
     """A model of 11 blocks with the tensor `foreign` between two F32 ones, which it returns."""
 
     def add_keys(writer):
@@ -244,9 +278,7 @@ def write_with_prediction_block(path, foreign, kind=Type.Q4_0, predicting=1, **o
 
 def test_foreign_types_are_left_out_of_a_prediction_block(probe, tmp_path):
     path = tmp_path / "m.gguf"
-    supported = {"F32", "F16", "BF16", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"}
-    # The package gives Q8_1, which no file stores, an outdated size.
-    for kind in (kind for kind in Type if kind.name not in supported | {"Q8_1"}):
+    for kind in FOREIGN:
         kept = write_with_prediction_block(path, "blk.10.ffn_up.weight", kind)
         assert_same_values(probe.load(path).values, kept)
 
@@ -256,9 +288,9 @@ def test_a_tensor_left_out_is_still_checked_and_counted(probe, tmp_path):
     kept = write_with_prediction_block(path, name, split_max_tensors=1)
     assert_same_values(probe.load(tmp_path / "m-00002-of-00003.gguf").values, kept)
     write_with_prediction_block(path, name)
-    whole, record = path.read_bytes(), name.encode() + struct.pack("<IQQ", 2, 32, 32)
-    for kind, cause in (Type.Q4_1, "does not follow"), (99, "has type number 99"):
-        path.write_bytes(whole.replace(record + bytes([Type.Q4_0]), record + bytes([kind])))
+    whole, record = path.read_bytes(), name.encode() + struct.pack("<IQQ", 2, 256, 32)
+    for kind, cause in (Type.IQ2_XS, "does not follow"), (99, "has type number 99"):
+        path.write_bytes(whole.replace(record + bytes([Type.IQ2_XXS]), record + bytes([kind])))
         assert cause in probe.refusal(path)
 
 
@@ -268,7 +300,7 @@ def test_a_tensor_left_out_is_still_checked_and_counted(probe, tmp_path):
 )
 def test_foreign_types_are_refused_outside_a_prediction_block(probe, tmp_path, name, predicting):
     write_with_prediction_block(tmp_path / "m.gguf", name, predicting=predicting)
-    assert f"'{name}' has type Q4_0," in probe.refusal(tmp_path / "m.gguf")
+    assert f"'{name}' has type IQ2_XXS," in probe.refusal(tmp_path / "m.gguf")
 
 
 @pytest.mark.parametrize(
@@ -282,8 +314,8 @@ def test_foreign_types_are_refused_outside_a_prediction_block(probe, tmp_path, n
     ],
 )
 def test_a_foreign_model_is_named_before_its_types(probe, tmp_path, architecture, add_keys, cause):
-    tensors = {"w": np.zeros((1, 18), np.uint8)}
-    path = write_gguf(tmp_path / "m.gguf", tensors, architecture, add_keys, Type.Q4_0)
+    tensors = {"w": np.zeros((1, 66), np.uint8)}
+    path = write_gguf(tmp_path / "m.gguf", tensors, architecture, add_keys, Type.IQ2_XXS)
     assert cause in probe.refusal(path)
 
 

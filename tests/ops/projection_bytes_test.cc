@@ -46,12 +46,13 @@ std::vector<double> rounding_of(std::span<const float> values, size_t group) {
 }
 
 // Of every `stride`-th weight row. The terms' errors are independent, so their squares add.
-ExpectedRows byte_products(std::span<const Tensor> parts, const Matrix& x, int stride) {
-  ExpectedRows rows(x.rows());
-  std::vector<std::vector<double>> x_errors(x.rows());
-  for (int row = 0; row < x.rows(); ++row) x_errors[row] = rounding_of(x.row(row), 128);
-  std::vector<float> w(x.width);
+ExpectedRows byte_products(std::span<const Tensor> parts, const Matrix& operand, int stride) {
+  ExpectedRows rows(operand.rows());
+  std::vector<float> w(operand.width);
   for (const Tensor& part : parts) {
+    const Matrix x = input_of_blocks(part, operand);
+    std::vector<std::vector<double>> x_errors(x.rows());
+    for (int row = 0; row < x.rows(); ++row) x_errors[row] = rounding_of(x.row(row), 128);
     const size_t first = rows[0].size();
     for (auto& row : rows) row.resize(first + part.rows);
     for (int64_t out = part.rows - 1; out >= 0; out -= stride) {
@@ -210,11 +211,11 @@ class ProjectionBytesTest : public DeviceTest {
 
   Layers layers(DType type, int width, int hidden, DType up_type) {
     const auto weights = [&](DType of, int rows) {
-      return random_tensor(random_, of, rows, width);
+      return with_usual_scales(random_tensor(random_, of, rows, width));
     };
     return {weights(type, width),
             {weights(type, hidden), weights(up_type, hidden)},
-            random_tensor(random_, type, width, hidden),
+            with_usual_scales(random_tensor(random_, type, width, hidden)),
             {weights(type, 137), weights(type == DType::kF32 ? DType::kF16 : DType::kF32, 48),
              weights(type, 131 + width / 128 % 2)},
             {normal_values(random_, width, 0.3F, 1), 1e-2F},
@@ -267,6 +268,29 @@ class ProjectionBytesTest : public DeviceTest {
     EXPECT_LT(worst_row(got[kResidual], sum), 1e-6);
   }
 
+  void check_bits(const Layers& weights) {
+    SCOPED_TRACE(traits(weights.out.type).name);
+    const Matrix in = input(weights.width());
+    Chain chain(*bytes_, weights);
+    const Results prompt = chain.run(in, 0);
+    const Results fine = Chain(device(), weights).run(in, 15);
+    for (const int replies : {1, 8, 15}) {
+      const Results mixed = chain.run(in, replies);
+      EXPECT_TRUE(same_rows(mixed, 0, fine, 0, replies)) << replies << " replies";
+      EXPECT_TRUE(same_rows(mixed, replies, prompt, replies, kRows - replies))
+          << "after " << replies << " replies";
+    }
+    for (const auto& [first, count] : {std::pair{302, 1}, {77, 1}, {5, 64}, {100, 129}}) {
+      EXPECT_TRUE(same_rows(chain.run(rows_of(in, first, count), 0), 0, prompt, first, count))
+          << count << " rows from " << first;
+    }
+
+    const bool has_bytes = std::ranges::any_of(bytes_->routes(), [](const RouteInfo& route) {
+      return route.name == "byte-gemm" && route.usable;
+    });
+    EXPECT_NE(static_cast<bool>(same_rows(prompt, kRows - 1, fine, kRows - 1, 1)), has_bytes);
+  }
+
   Random random_{11};
   std::unique_ptr<Device> bytes_;
 };
@@ -292,6 +316,14 @@ TEST_P(ProjectionBytesTest, UnfusedOpsKeepTheirBounds) {
   check(layers(DType::kQ4_K, 256, 512, DType::kQ6_K), 7);
 }
 
+TEST_P(ProjectionBytesTest, PartsWithUnequalRotationsKeepTheirBounds) {
+  check(layers(DType::kMQ4V2, 256, 256, DType::kQ4_K), 7);
+  Layers unequal = layers(DType::kMQ4V2, 512, 256, DType::kMQ4V2);
+  unequal.gate_up[1].column_scales = random_column_scales(random_, 512);
+  unequal.side[2].column_scales.clear();
+  check(unequal, 7);
+}
+
 // The gate and up do not fit in the scratch together, and a block has several tiles.
 TEST_P(ProjectionBytesTest, LargeLayerKeepsItsBounds) {
   if (!GetParam().cuda || GetParam().ampere) GTEST_SKIP() << "only byte-gemm has a scratch";
@@ -299,26 +331,8 @@ TEST_P(ProjectionBytesTest, LargeLayerKeepsItsBounds) {
 }
 
 TEST_P(ProjectionBytesTest, RowsKeepTheirBitsInAnyStep) {
-  const Layers weights = layers(DType::kQ8_0, 416, 160, DType::kQ8_0);
-  const Matrix in = input(weights.width());
-  Chain chain(*bytes_, weights);
-  const Results prompt = chain.run(in, 0);
-  const Results fine = Chain(device(), weights).run(in, 15);
-  for (const int replies : {1, 8, 15}) {
-    const Results mixed = chain.run(in, replies);
-    EXPECT_TRUE(same_rows(mixed, 0, fine, 0, replies)) << replies << " replies";
-    EXPECT_TRUE(same_rows(mixed, replies, prompt, replies, kRows - replies))
-        << "after " << replies << " replies";
-  }
-  for (const auto& [first, count] : {std::pair{302, 1}, {77, 1}, {5, 64}, {100, 129}}) {
-    EXPECT_TRUE(same_rows(chain.run(rows_of(in, first, count), 0), 0, prompt, first, count))
-        << count << " rows from " << first;
-  }
-
-  const bool has_bytes = std::ranges::any_of(bytes_->routes(), [](const RouteInfo& route) {
-    return route.name == "byte-gemm" && route.usable;
-  });
-  EXPECT_NE(static_cast<bool>(same_rows(prompt, kRows - 1, fine, kRows - 1, 1)), has_bytes);
+  check_bits(layers(DType::kQ8_0, 416, 160, DType::kQ8_0));
+  check_bits(layers(DType::kMQ4V2, 512, 256, DType::kMQ4V2));
 }
 
 TEST_P(ProjectionBytesTest, NanStaysInItsRow) {

@@ -1,8 +1,9 @@
 // Random weights and inputs cancel. These do not, and overflow any integer sum that is too narrow.
 #include <numeric>
 
-#include "formats/blocks.h"
 #include "formats/codec.h"
+#include "formats/hadamard.h"
+#include "ops/projection_reference.h"
 #include "support/targets.h"
 #include "support/values.h"
 
@@ -15,14 +16,16 @@ constexpr int kSize = 256;
 std::vector<std::byte> repeated_bytes(const TensorInfo& info) {
   std::vector<std::byte> bytes(info.size_bytes());
   for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<std::byte>(i / info.row_bytes());
-  visit_block(info.type, [&]<class Block>(const Block*) {
-    for (Block& block :
-         std::span(reinterpret_cast<Block*>(bytes.data()), bytes.size() / sizeof(Block))) {
-      if constexpr (requires { block.d; }) block.d = float_to_f16(0x1p-10F);
-      if constexpr (requires { block.dmin; }) block.dmin = float_to_f16(0x1p-10F);
-    }
-  });
+  change_numbers(info.type, bytes, [](float) { return 0x1p-10F; });
   return bytes;
+}
+
+// A row that gives the blocks of `weights` the same input in every column.
+std::vector<float> equal_inputs(const Tensor& weights, float input) {
+  std::vector<float> x(kSize, input);
+  if (traits(weights.type).rotated) hadamard::rotate_back(std::span(x).first<kSize>());
+  for (size_t i = 0; i < weights.column_scales.size(); ++i) x[i] *= weights.column_scales[i];
+  return x;
 }
 
 class ProjectionExtremesTest : public DeviceTest {};
@@ -35,25 +38,26 @@ TEST_P(ProjectionExtremesTest, EqualCodesMeetEqualInputs) {
   const Step step{.tokens = {0, 0, 0}, .lanes = {{.rows = 3, .pages = kPages}}};
   const auto x = backend->make_operand(kSize);
   const auto y = backend->make_rows(64, kSize);
-  std::vector<float> inputs;
-  for (const float input : kInputs) inputs.insert(inputs.end(), kSize, input);
-  x->write(inputs);
 
   for (const TypeTraits& type : kTypes) {
     if (type.block_values == 1) continue;
     const TensorInfo info{type.type, kSize, kSize};
     const std::vector<std::byte> bytes = repeated_bytes(info);
-    const Tensor weights{info, bytes};
-    const auto projection = backend->make_projection({&weights, 1}, {});
-    backend->make_program([&](const Step& now) { projection->run(now, *x, *y); })->run(step);
-
+    const Tensor weights = with_usual_scales({info, bytes});
     const std::vector<float> values = decode(weights);
+    std::vector<float> inputs;
     std::vector<double> expected;
     for (const float input : kInputs) {
+      const std::vector<float> in = equal_inputs(weights, input);
+      inputs.insert(inputs.end(), in.begin(), in.end());
       for (auto row = values.begin(); row != values.end(); row += kSize) {
-        expected.push_back(input * std::accumulate(row, row + kSize, 0.0));
+        expected.push_back(std::inner_product(in.begin(), in.end(), row, 0.0));
       }
     }
+
+    x->write(inputs);
+    const auto projection = backend->make_projection({&weights, 1}, {});
+    backend->make_program([&](const Step& now) { projection->run(now, *x, *y); })->run(step);
     EXPECT_LT(relative_error(y->read(step.rows()), expected), 2e-3) << type.name;
   }
 }

@@ -1,19 +1,24 @@
 #include "ops/projection_reference.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <functional>
 #include <numeric>
 
 #include "formats/blocks.h"
 #include "formats/codec.h"
+#include "formats/hadamard.h"
+#include "support/values.h"
 
 namespace lockstep::testing {
 namespace {
 
 constexpr size_t kGroup = 32;  // values that may share a scale
 constexpr double kFp32Rounding = 0x1p-23;
-constexpr double kFp16Rounding = 1e-3;         // of an operand and of a weight, together
+// Of an operand, of its rotation if there is one, and of a weight, together. Each is typically
+// 2e-4, and a rotation keeps the length of the operand's errors.
+constexpr double kFp16Rounding = 1e-3;
 constexpr double kHalfOf8BitStep = 1.0 / 254;  // of a group's largest: 1e-2 of a normal deviation
 
 std::vector<float> decode_row(const Tensor& weights, int64_t row) {
@@ -28,19 +33,22 @@ float to_fp16_precision(float value) {
   return std::ldexp(f16_to_float(float_to_f16(fraction)), exponent);
 }
 
-// A rounded minimum moves all of its group's weights the same way, which no slack for independent
-// errors describes. So a route that rounds it is compared on weights that are rounded alike.
+// A rounded minimum or offset moves all of its group's weights the same way, which no slack for
+// independent errors describes. So a route that rounds it is compared on weights that are rounded
+// alike.
 std::vector<float> decode_with_rounded_minimums(const Tensor& weights, int64_t row) {
   std::vector<float> values = decode_row(weights, row);
   visit_block(weights.type, [&]<class Block>(const Block* type) {
-    if constexpr (requires { type->dmin; }) {
-      const auto* blocks = reinterpret_cast<const Block*>(weights.row(row).data());
-      for (int column = 0; column < weights.columns; ++column) {
-        const Block& block = blocks[column / Block::kValues];
-        const int i = column % Block::kValues;
-        values[column] =
-            to_fp16_precision(f16_to_float(block.d) * block.scale(i / 32)) * block.code(i) -
-            to_fp16_precision(f16_to_float(block.dmin) * block.min(i / 32));
+    const auto* blocks = reinterpret_cast<const Block*>(weights.row(row).data());
+    for (int column = 0; column < weights.columns; ++column) {
+      [[maybe_unused]] const Block& block = blocks[column / Block::kValues];
+      [[maybe_unused]] const int i = column % Block::kValues;
+      if constexpr (requires { type->dmin; }) {
+        const int j = i / Block::kGroup;
+        values[column] = to_fp16_precision(f16_to_float(block.d) * block.scale(j)) * block.code(i) -
+                         to_fp16_precision(f16_to_float(block.dmin) * block.min(j));
+      } else if constexpr (std::is_same_v<Block, BlockMq4>) {  // other types store FP16
+        values[column] = to_fp16_precision(block.a) * block.code(i) + to_fp16_precision(block.z);
       }
     }
   });
@@ -78,6 +86,28 @@ std::vector<double> squared_errors(std::span<const float> values, bool to_8_bits
 }
 
 }  // namespace
+
+Matrix input_of_blocks(const Tensor& weights, const Matrix& x) {
+  if (!traits(weights.type).rotated) return x;
+  const std::vector<float>& t = weights.column_scales;
+  Matrix rotated = x;
+  for (size_t first = 0; first < x.values.size(); first += hadamard::kSize) {
+    std::array<double, hadamard::kSize> span{};
+    for (size_t i = 0; i < span.size(); ++i) {
+      span[i] = double{x.values[first + i]} / (t.empty() ? 1 : t[(first + i) % x.width]);
+    }
+    hadamard::rotate<double>(span);
+    std::ranges::copy(span, &rotated.values[first]);
+  }
+  return rotated;
+}
+
+Tensor with_usual_scales(Tensor weights) {
+  if (weights.type != DType::kMQ4V2) return weights;
+  Random random(weights.columns);
+  weights.column_scales = random_column_scales(random, static_cast<int>(weights.columns));
+  return weights;
+}
 
 ProjectionReference::ProjectionReference(const Device& device, bool cuda, int stride)
     : cuda_(cuda),
@@ -126,7 +156,7 @@ void ProjectionReference::round_as_operand(std::span<Expected> row) const {
 
 ExpectedRows ProjectionReference::project(std::span<const Tensor> parts, const Matrix& x) const {
   ExpectedRows rows(x.rows());
-  for (const Tensor& part : parts) append_products(part, x, rows);
+  for (const Tensor& part : parts) append_products(part, input_of_blocks(part, x), rows);
   return rows;
 }
 

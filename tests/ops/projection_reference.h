@@ -23,6 +23,13 @@ struct Matrix {
   Matrix last(int count) const { return {width, {values.end() - count * width, values.end()}}; }
 };
 
+// What the blocks of `weights` multiply: x, or R (x / t) for a rotated type.
+Matrix input_of_blocks(const Tensor& weights, const Matrix& x);
+
+// So that a loop over the types meets both cases, this gives column scales to MQ4V2 and none to
+// MQ4. Tensors of one width get the same, as the parts of a model's projection mostly do.
+Tensor with_usual_scales(Tensor weights);
+
 // A value, and the error that is typical at worst. A negative slack leaves the value unchecked.
 struct Expected {
   double value = 0;

@@ -6,8 +6,10 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <optional>
 
-#include "formats/blocks.h"
+#include "base/error.h"
+#include "base/numbers.h"
 #include "ops/projection_reference.h"
 #include "support/targets.h"
 #include "support/values.h"
@@ -124,10 +126,13 @@ Case residual(const Tensor& weights, const Norm& norm) {
           }};
 }
 
-// A feed-forward layer between the two ends of a model, which share one table.
+// A feed-forward layer between the two ends of a model, which share one table unless it is untied.
 struct Chain {
   Tensor table, side, gate, up, down;
   Norm first, last;
+  std::optional<Tensor> untied;
+
+  const Tensor& head() const { return untied ? *untied : table; }
 };
 
 // tokens -> embedded, its norm, that through `side`, hidden, residual, its norm, logits
@@ -138,7 +143,8 @@ Runner load_chain(Backend& backend, int most_rows, const Chain& weights) {
   const auto side = shared(backend.make_projection({&weights.side, 1}, {}));
   const auto gate = shared(backend.make_gated_projection(weights.gate, weights.up));
   const auto down = shared(backend.make_residual_projection(weights.down, weights.last));
-  const auto head = shared(backend.make_head(table));
+  const auto head =
+      shared(backend.make_head(weights.untied ? backend.make_token_table(*weights.untied) : table));
   const auto embedded = shared(backend.make_rows(most_rows, width));
   const auto sum = shared(backend.make_rows(most_rows, width));
   const auto aside = shared(backend.make_rows(most_rows, rows_of(weights.side)));
@@ -183,7 +189,7 @@ Case chain(const Chain& w) {
                                fp64.gate(w.gate, w.up, out[1]),
                                Reference::add(fp64.project({&w.down, 1}, out[3]), out[0]),
                                fp64.norm(w.last, out[4]),
-                               fp64.project({&w.table, 1}, out[5])};
+                               fp64.project({&w.head(), 1}, out[5])};
           }};
 }
 
@@ -203,23 +209,6 @@ Matrices last_rows(Matrices matrices, int count) {
   return ::testing::AssertionSuccess();
 }
 
-// Multiplies a weight row by a power of two, as far as its type can.
-void scale_row(const Tensor& tensor, std::span<std::byte> bytes, int row, float factor) {
-  const auto scaled = [&](uint16_t bits) { return float_to_f16(f16_to_float(bits) * factor); };
-  visit_block(tensor.type, [&]<class Block>(const Block*) {
-    auto* blocks = reinterpret_cast<Block*>(bytes.data() + row * tensor.row_bytes());
-    for (Block& block : std::span(blocks, tensor.columns / Block::kValues)) {
-      if constexpr (std::is_same_v<Block, BlockF32>) block.stored = block.stored * factor;
-      if constexpr (std::is_same_v<Block, BlockF16>) block.stored = scaled(block.stored);
-      if constexpr (std::is_same_v<Block, BlockBf16>) {
-        block.stored = float_to_bf16(block.value(0) * factor);
-      }
-      if constexpr (requires { block.d; }) block.d = scaled(block.d);
-      if constexpr (requires { block.dmin; }) block.dmin = scaled(block.dmin);
-    }
-  });
-}
-
 struct Size {
   int rows;
   int columns;
@@ -235,7 +224,16 @@ std::vector<Size> sizes_for(const TypeTraits& type) {
 class ProjectionTest : public DeviceTest {
  protected:
   Tensor weights(DType type, int rows, int columns) {
-    return random_tensor(random_, type, rows, columns);
+    return with_usual_scales(random_tensor(random_, type, rows, columns));
+  }
+  // With column scales that no other tensor has, or with none.
+  Tensor own_scales(Tensor rotated) {
+    rotated.column_scales = random_column_scales(random_, columns_of(rotated));
+    return rotated;
+  }
+  static Tensor no_scales(Tensor rotated) {
+    rotated.column_scales.clear();
+    return rotated;
   }
   Matrix values(int width, int rows = kRows) {
     return {width, normal_values(random_, static_cast<size_t>(rows) * width)};
@@ -268,7 +266,7 @@ class ProjectionTest : public DeviceTest {
       const size_t start = random_() % (3 * info.row_bytes() / block) * block;
       std::memcpy(bytes->data() + row * info.row_bytes(), &pool.bytes[start], info.row_bytes());
     }
-    return {info, *bytes, bytes};
+    return {info, *bytes, bytes, pool.column_scales};
   }
 
   // The shapes of the 27B, with fewer weight rows where all of them would take too long.
@@ -378,13 +376,15 @@ class ProjectionTest : public DeviceTest {
   }
 
   Chain chain_weights(DType type, int width, int hidden, int vocabulary) {
-    return {weights(type, vocabulary, width),
+    const bool rotated = traits(type).rotated;  // which an embedding cannot be
+    return {weights(rotated ? DType::kQ8_0 : type, vocabulary, width),
             weights(type, 19, width),
             weights(type, hidden, width),
             weights(type, hidden, width),
             weights(type, width, hidden),
             norm(width),
-            norm(width)};
+            norm(width),
+            rotated ? std::optional(weights(type, vocabulary, width)) : std::nullopt};
   }
 
  private:
@@ -410,6 +410,43 @@ TEST_P(ProjectionTest, JoinsPartsOfMixedTypesAndAddsABias) {
   check(projection(alike, values(82, 1).values), {values(576)});
 }
 
+TEST_P(ProjectionTest, JoinsRotatedPartsWithAnyScalesAndPlainOnes) {
+  const auto part = [&](DType type, int rows) { return weights(type, rows, 512); };
+  const std::vector mixed{part(DType::kMQ4V2, 130),
+                          part(DType::kQ8_0, 48),
+                          own_scales(part(DType::kMQ4V2, 70)),
+                          part(DType::kMQ4, 33),
+                          part(DType::kMQ4V2, 6),
+                          part(DType::kF16, 6),
+                          own_scales(part(DType::kMQ4, 1)),
+                          no_scales(part(DType::kMQ4V2, 6))};
+  check(projection(mixed, values(300, 1).values), {values(512)}, 3);
+}
+
+TEST_P(ProjectionTest, GatesRotatedPartsWithAnyScalesAndPlainOnes) {
+  const auto part = [&](DType type) { return weights(type, 70, 512); };
+  const Matrices in{values(512, 130)};
+  check(gated(part(DType::kMQ4V2), own_scales(part(DType::kMQ4V2))), in);
+  check(gated(no_scales(part(DType::kMQ4V2)), part(DType::kMQ4V2)), in);
+  check(gated(own_scales(part(DType::kMQ4)), no_scales(part(DType::kMQ4V2))), in);
+  check(gated(part(DType::kIQ4_XS), part(DType::kMQ4V2)), in);
+}
+
+// Ops that read one operand, or operands of one width, must not take one another's rotation.
+TEST_P(ProjectionTest, ChainsOpsWhoseScalesDiffer) {
+  Chain layers = chain_weights(DType::kMQ4V2, 512, 512, 77);
+  layers.side = own_scales(layers.side);
+  layers.down = no_scales(layers.down);
+  layers.untied = own_scales(layers.head());
+  check(chain(layers), {tokens(77, 130)}, 3);
+}
+
+TEST_P(ProjectionTest, RefusesARotatedEmbedding) {
+  const auto backend = device().open(kCapacity);
+  const Tensor table = weights(DType::kMQ4V2, 9, 256);
+  EXPECT_THROW(backend->make_embedding(backend->make_token_table(table), norm(256)), Error);
+}
+
 TEST_P(ProjectionTest, JoinsManyPartsOfOneTypeOnTheRouteOfOne) {
   std::vector<Tensor> parts(10);
   for (Tensor& part : parts) part = weights(DType::kQ8_0, 24, 256);
@@ -420,8 +457,9 @@ TEST_P(ProjectionTest, JoinsManyPartsOfOneTypeOnTheRouteOfOne) {
 }
 
 TEST_P(ProjectionTest, EveryRowCountGivesTheBitsOfARowAlone) {
+  constexpr std::array kOfEachKind{DType::kBF16, DType::kIQ4_XS, DType::kMQ4V2};
   for (const TypeTraits& type : kTypes) {
-    if (!GetParam().cuda && type.type != DType::kIQ4_XS && type.type != DType::kBF16) continue;
+    if (!GetParam().cuda && std::ranges::count(kOfEachKind, type.type) == 0) continue;
     check_every_count(chain(chain_weights(type.type, 256, 1280, 78)), {tokens(78)});
   }
 }
@@ -454,6 +492,14 @@ TEST_P(ProjectionTest, LargePromptsJoinPartsOfMixedTypes) {
       large_weights(DType::kQ8_0, 48, 1280),     large_weights(DType::kQ5_K, 1100, 1280),
       large_weights(DType::kIQ4_XS, 1000, 1280), large_weights(DType::kQ6_K, 500, 1280)};
   check_many_rows(projection(mixed, values(4949, 1).values), {values(1280, kManyRows)}, 61);
+}
+
+TEST_P(ProjectionTest, LargePromptsJoinRotatedAndPlainParts) {
+  if (!has_prefill_gemm()) GTEST_SKIP() << "this target takes all row counts alike";
+  const std::vector mixed{
+      large_weights(DType::kMQ4V2, 1601, 1280), large_weights(DType::kQ8_0, 48, 1280),
+      own_scales(large_weights(DType::kMQ4V2, 700, 1280)), large_weights(DType::kQ2_K, 500, 1280)};
+  check_many_rows(projection(mixed, values(2849, 1).values), {values(1280, kManyRows)}, 61);
 }
 
 TEST_P(ProjectionTest, LargePromptsChainNormedOperands) {
@@ -501,7 +547,7 @@ TEST_P(ProjectionTest, ChainsNormedOperandsFromATiedTableToItsHead) {
 
 TEST_P(ProjectionTest, HeadPicksScatteredRows) {
   const Matrix x = values(256);
-  for (const DType type : {DType::kQ6_K, DType::kBF16}) {
+  for (const DType type : {DType::kQ6_K, DType::kBF16, DType::kMQ4V2}) {
     const Tensor table = weights(type, 203, 256);
     const auto backend = device().open(kCapacity);
     const auto head = backend->make_head(backend->make_token_table(table));
@@ -534,8 +580,9 @@ TEST_P(ProjectionTest, TakesOutliersAndZeroRows) {
     check(projection({first}), {x});
     check(residual(first, norm(70)), {x, with_outliers(values(70, kFew), 0)});
     check(residual(first, norm(70)), {values(768, kFew), with_outliers(values(70, kFew), 1e5F)});
-    // The products reach 10^5.
-    check(gated(first, weights(type.type, 70, 768)), {with_outliers(values(768, kFew), 3e3F)});
+    // The products reach 10^5. A column scale may make a weight four times as large.
+    const float size = first.column_scales.empty() ? 3e3F : 3e3F / 4;
+    check(gated(first, weights(type.type, 70, 768)), {with_outliers(values(768, kFew), size)});
   }
 }
 
@@ -545,7 +592,11 @@ TEST_P(ProjectionTest, KeepsThePrecisionOfSmallAndLargeWeightRows) {
   for (const TypeTraits& type : kTypes) {
     Tensor uneven = weights(type.type, 70, 768);
     std::vector<std::byte> bytes(uneven.bytes.begin(), uneven.bytes.end());
-    for (int row = 0; row < 70; ++row) scale_row(uneven, bytes, row, kFactors[row % 7]);
+    for (int row = 0; row < 70; ++row) {
+      change_numbers(type.type,
+                     std::span(bytes).subspan(row * uneven.row_bytes(), uneven.row_bytes()),
+                     [&](float number) { return number * kFactors[row % 7]; });
+    }
     uneven.bytes = bytes;
     check(projection({uneven}), {values(768, 9)});
   }
@@ -576,7 +627,7 @@ TEST_P(ProjectionTest, ReadsWeightsAtAnyAlignment) {
 }
 
 TEST_P(ProjectionTest, ThreadsCapacityAndLaunchRoutesChangeNoBit) {
-  for (const DType type : {DType::kBF16, DType::kQ4_K, DType::kIQ4_XS}) {
+  for (const DType type : {DType::kBF16, DType::kQ4_K, DType::kIQ4_XS, DType::kMQ4V2}) {
     check_same_on(equivalent_devices(), chain(chain_weights(type, 256, 512, 203)),
                   {tokens(203).last(33)});
   }
@@ -591,7 +642,7 @@ TEST_P(ProjectionTest, LargeWidthsOfEveryType) {
 }
 
 TEST_P(ProjectionTest, LargeWidthsGiveTheSameBitsOnEquivalentDevices) {
-  for (const DType type : {DType::kIQ4_XS, DType::kQ4_K}) {
+  for (const DType type : {DType::kIQ4_XS, DType::kQ4_K, DType::kMQ4V2}) {
     for (const auto& [op, in] : large_cases(type)) check_same_on(equivalent_devices(), op, in);
   }
 }

@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 
+#include "base/error.h"
 #include "formats/codec.h"
 #include "ops/sampler_reference.h"
 #include "support/targets.h"
@@ -281,13 +282,19 @@ TEST_P(SelectorTest, FollowsTheDefinitionWithoutCodebooks) {
 }
 
 TEST_P(SelectorTest, FollowsTheDefinitionWithCodebooksOfEveryType) {
-  for (size_t i = 0; i < std::size(kTypes); ++i) {
-    const TypeTraits& other = kTypes[(i + 1) % std::size(kTypes)];
-    const int block = std::max(kTypes[i].block_values, other.block_values);
+  std::vector<TypeTraits> types(std::begin(kTypes), std::end(kTypes));
+  std::erase_if(types, [](const TypeTraits& type) { return type.rotated; });
+  for (size_t i = 0; i < types.size(); ++i) {
+    const TypeTraits& other = types[(i + 1) % types.size()];
+    const int block = std::max(types[i].block_values, other.block_values);
     const int rank = std::array{round_up(5, block), round_up(290, block), 1024}[i % 3];
-    make({210, 200}, with_codebooks(210, rank, kTypes[i].type, other.type));
+    make({210, 200}, with_codebooks(210, rank, types[i].type, other.type));
     check(random_guesses(3));
   }
+}
+
+TEST_P(SelectorTest, RefusesARotatedCodebook) {
+  EXPECT_THROW(make({210, 200}, with_codebooks(210, 256, DType::kQ8_0, DType::kMQ4V2)), Error);
 }
 
 TEST_P(SelectorTest, LargeVocabulariesFollowTheDefinition) {
