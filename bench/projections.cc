@@ -54,10 +54,10 @@ class Workload {
   // Two layers' weights take turns.
   void add_layers(DType type, int layers) {
     constexpr int kWidth = 5120, kMixerInput = 16384, kMixerOutput = 6144, kHidden = 17408;
-    const Tensor input = weights(type, kMixerInput, kWidth);
-    const Tensor output = weights(type, kWidth, kMixerOutput);
-    const Tensor up = weights(type, kHidden, kWidth);
-    const Tensor down = weights(type, kWidth, kHidden);
+    Tensor input = weights(type, kMixerInput, kWidth);
+    Tensor output = weights(type, kWidth, kMixerOutput);
+    Tensor up = weights(type, kHidden, kWidth);
+    Tensor down = weights(type, kWidth, kHidden);
     const Norm norm{std::vector<float>(kWidth, 1), 1e-6F};
     const std::shared_ptr residual = backend_->make_rows(most_rows_, kWidth);
     const std::shared_ptr projected = backend_->make_rows(most_rows_, kMixerInput);
@@ -66,6 +66,12 @@ class Workload {
     const auto mixed = operand(kMixerOutput);
     residual->write(values(kWidth));
     for (int layer = 0; layer < 2; ++layer) {
+      // As in a calibrated file, each projection has column scales of its own.
+      for (Tensor* matrix : {&input, &output, &up, &down}) {
+        if (type != DType::kMQ4V2) break;
+        matrix->column_scales =
+            testing::random_column_scales(random_, static_cast<int>(matrix->columns));
+      }
       add(backend_->make_projection({&input, 1}, {}), size_of(input), normed, projected);
       add(backend_->make_residual_projection(output, norm), size_of(output), mixed, residual,
           normed);

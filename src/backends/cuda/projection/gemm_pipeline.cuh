@@ -128,8 +128,8 @@ class UnitMultiplier {
   // after the first batch of the next. Nothing stays in flight from one unit to the next: the
   // compiler would set its registers aside for good, for each format.
   template <class Scales>
-  __device__ __forceinline__ void multiply_by_group(const Codes& codes, const Scales& scales, uint32_t input,
-                                    int part) {
+  __device__ __forceinline__ void multiply_by_group(const Codes& codes, const Scales& scales,
+                                                    uint32_t input, int part) {
     constexpr int kBatch = Format::kSteps / 2;
     const uint64_t b = matrix_descriptor(input, kCoreBytes, kEightBytes);
 #pragma unroll

@@ -187,10 +187,16 @@ struct StepsAndOffsets : Codes {
 };
 
 // MQ4 and MQ4V2, at nine instructions for eight weights.
-struct Mq4Format : From<BlockMq4, BlockMq4V2>, PackedLayout<2, 4, 0, 4>, StepsAndOffsets<RingCodes<4, 2>, true> {};
+struct Mq4Format : From<BlockMq4, BlockMq4V2>,
+                   PackedLayout<2, 4, 0, 4>,
+                   StepsAndOffsets<RingCodes<4, 2>, true> {};
 // No rotation evens out a row's steps here, so two more instructions buy four more bits of range.
-struct Q41Format : From<BlockQ4_1>, PackedLayout<2, 4, 4, 0>, StepsAndOffsets<RingCodes<4, 1>, false> {};
-struct Q51Format : From<BlockQ5_1>, PackedLayout<2, 5, 4, 0>, StepsAndOffsets<FiveBitCodes, false> {};
+struct Q41Format : From<BlockQ4_1>,
+                   PackedLayout<2, 4, 4, 0>,
+                   StepsAndOffsets<RingCodes<4, 1>, false> {};
+struct Q51Format : From<BlockQ5_1>,
+                   PackedLayout<2, 5, 4, 0>,
+                   StepsAndOffsets<FiveBitCodes, false> {};
 
 // F32, F16 and BF16 all become FP16. With the row's gain, that loses nothing of a BF16 weight that
 // is within 2^31 of its row's largest.

@@ -64,7 +64,7 @@ __global__ void pack_units(Source<Block> source, const float* row_scales, char* 
           put_half(words[i / 2], i % 2, value * gain);
         }
       } else {
-        const int start = first & (Block::kValues - kRun);
+        const int start = first & (Block::kValues - kRun);  // visibly a multiple of kRun
         Format::pack_scales(header, *block, start, part, which, gain);
 #pragma unroll
         for (int i = 0; i < kRun; ++i) Format::pack_code(words, i, block->code(start + i));
