@@ -7,7 +7,7 @@
 namespace lockstep::cpu {
 
 ProductInputs::ProductInputs(Context& context, std::span<const Tensor> matrices)
-    : context_(context), inputs_(matrices.size()) {
+    : context_(context), rotated_(matrices.size()) {
   for (size_t i = 0; i < matrices.size(); ++i) {
     const Tensor& matrix = matrices[i];
     if (!traits(matrix.type).rotated) continue;
@@ -18,11 +18,12 @@ ProductInputs::ProductInputs(Context& context, std::span<const Tensor> matrices)
                                                        context.arena, context.capacity.rows, width);
       rotation = rotations_.insert(rotation, {matrix.column_scales, &scratch.first->second});
     }
-    inputs_[i] = rotation->out;
+    rotated_[i] = rotation->out;
   }
 }
 
 void ProductInputs::prepare(const HostOperand& x, int rows) {
+  x_ = &x;
   const int spans = x.floats().width() / hadamard::kSize;
   for (const Rotation& rotation : rotations_) {
     context_.pool.for_each(int64_t{rows} * spans, [&](int64_t index, int) {

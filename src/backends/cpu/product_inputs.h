@@ -13,11 +13,11 @@ class ProductInputs {
  public:
   ProductInputs(Context& context, std::span<const Tensor> matrices);
 
-  // Makes the rotated inputs of x's first rows. They last until any other op runs.
+  // Makes the inputs from x's first rows. They last until any other op runs.
   void prepare(const HostOperand& x, int rows);
 
-  const HostOperand& of(size_t matrix, const HostOperand& x) const {
-    return inputs_[matrix] != nullptr ? *inputs_[matrix] : x;
+  const HostOperand& of(size_t matrix) const {
+    return rotated_[matrix] != nullptr ? *rotated_[matrix] : *x_;
   }
 
  private:
@@ -28,7 +28,8 @@ class ProductInputs {
 
   Context& context_;
   std::vector<Rotation> rotations_;
-  std::vector<const HostOperand*> inputs_;
+  std::vector<const HostOperand*> rotated_;  // for each matrix, or null
+  const HostOperand* x_ = nullptr;
 };
 
 }  // namespace lockstep::cpu

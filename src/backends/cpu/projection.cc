@@ -61,7 +61,7 @@ class HostProjection final : public HostOp<Projection> {
       const Part& part = *(std::ranges::upper_bound(parts_, index, {}, &Part::first_strip) - 1);
       const int strip = index - part.first_strip;
       const int column = part.first_column + strip * kStrip;
-      const HostOperand& in = inputs_.of(&part - parts_.data(), host(x));
+      const HostOperand& in = inputs_.of(&part - parts_.data());
       write_strip(kernels(), part.weights, strip, in, rows, &bias_[column], 0, host(out), column);
     });
   }
@@ -93,8 +93,8 @@ class HostGatedProjection final : public HostOp<GatedProjection> {
       prefetch_strip(host(out).floats(), rows, strip * kStrip);
       StripSums gate;
       StripSums up;
-      kernels().multiply(gate_, strip, inputs_.of(0, host(x)), rows, gate);
-      kernels().multiply(up_, strip, inputs_.of(1, host(x)), rows, up);
+      kernels().multiply(gate_, strip, inputs_.of(0), rows, gate);
+      kernels().multiply(up_, strip, inputs_.of(1), rows, up);
       kernels().gate(gate, up, strip, rows, host(out));
     });
   }
@@ -116,7 +116,7 @@ class HostResidualProjection final : public HostOp<ResidualProjection> {
   void run(const Step& step, const Operand& x, Rows& residual, Operand& normed) override {
     HostRows& stream = host(residual);
     inputs_.prepare(host(x), step.rows());
-    const HostOperand& in = inputs_.of(0, host(x));
+    const HostOperand& in = inputs_.of(0);
     for_each_strip(pool(), weights_.strips(), step.rows(), [&](int strip, RowRange rows) {
       const int column = strip * kStrip;
       write_strip(kernels(), weights_, strip, in, rows, stream.row(0) + column, stream.pitch(),
