@@ -1,70 +1,45 @@
 #include "formats/encoder.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <limits>
 
 #include "base/error.h"
 #include "formats/blocks.h"
-#include "formats/encoder_search.h"
+#include "formats/encoder_scales.h"
 
 // In each type the codes are chosen for the scales as they are stored, after their rounding.
 
 namespace lockstep {
 namespace {
 
+using search::Batch;
 using search::Fit;
-using search::Groups;
 using search::Integers;
 using search::kLanes;
 using search::Lanes;
+using search::to_half;
+using search::TwoLevels;
 
-constexpr float kMaxHalf = 65504;
 constexpr float kAnyOffset = std::numeric_limits<float>::max();
 
-#ifdef TUNE
-const float kEmphasis = atof(getenv("EM")), kRotatedEmphasis = kEmphasis;
-#else
-constexpr float kEmphasis = 10, kRotatedEmphasis = 2;
-#endif
-
 // Where the searches start. IQ4's levels are not symmetric, so both ends are tried.
-constexpr float kQ8Starts[] = {127.4, 126.7, 126, 125.3, 124.6, 123.9,
+constexpr float kQ8Starts[] = {127.4, 126.7, 126,   125.3, 124.6, 123.9,
                                123.2, 122.5, 121.8, 121.1, 120.4, 119.7};
-constexpr float kQ6Starts[] = {-32.8, -32.4, -32, -31.6, -31.2, -30.8, -30.4, -30, -29.6, -29.2,
-                               -28.8, -28.4, -28, -27.5, -27, -26.5, -26, -25.5, -25, -24.5};
+constexpr float kQ6Starts[] = {-32.8, -32.4, -32, -31.6, -31.2, -30.8, -30.4, -30,   -29.6, -29.2,
+                               -28.8, -28.4, -28, -27.5, -27,   -26.5, -26,   -25.5, -25,   -24.5};
 constexpr float kIq4Starts[] = {-137, -130, -123, -116, -109, 123, 116, 109};
-constexpr float kIq4WeightedStarts[] = {-149, -142, -136, -131, -127, -123, -119, -115, -111, -106,
-                                        -101, -96, 132, 126, 121, 117, 113, 109, 104, 99, 94};
+constexpr float kIq4WeightedStarts[] = {-149, -142, -136, -131, -127, -123, -119,
+                                        -115, -111, -106, -101, -96,  132,  126,
+                                        121,  117,  113,  109,  104,  99,   94};
 constexpr float kMargins[] = {-0.5, -0.2, 0, 0.3, 0.7};
 constexpr float kRotatedMargins[] = {-0.1, 0.2, 0.5, 0.9, 1.4};
 
-// What is encoded at once: one block, or as many as fill the lanes.
-template <class Block>
-struct Batch {
-  static constexpr int kValues = std::max(Block::kValues, kLanes * Block::kGroup);
-  static constexpr int kBlocks = kValues / Block::kValues;
-  static constexpr int kPartValues = kLanes * Block::kGroup;
-  static constexpr int kParts = kValues / kPartValues;
-
-  float values[kValues];
-  float importance[kValues];
-  bool weighted;
-
-  template <class Levels>
-  Groups<Block::kGroup, Levels> part(int index, float emphasis = kEmphasis) const {
-    const int first = index * kPartValues;
-    Groups<Block::kGroup, Levels> groups;
-    groups.load(values + first, weighted ? importance + first : nullptr, emphasis);
-    return groups;
-  }
-
-  std::span<const float> iq4_starts() const {
-    return weighted ? std::span<const float>(kIq4WeightedStarts) : kIq4Starts;
-  }
-};
+std::span<const float> iq4_starts(bool weighted) {
+  return weighted ? std::span<const float>(kIq4WeightedStarts) : kIq4Starts;
+}
 
 // NaN counts as the largest. Magnitudes are ordered as their bits, and a maximum of integers
 // vectorises in a loop of fixed length.
@@ -79,30 +54,6 @@ float largest_magnitude(std::span<const float> values) {
   return std::bit_cast<float>(largest);
 }
 
-uint16_t to_half(float value) { return float_to_f16(std::clamp(value, -kMaxHalf, kMaxHalf)); }
-
-Fit round_to_halves(Fit fit) {
-  for (int lane = 0; lane < kLanes; ++lane) {
-    fit.step[lane] = f16_to_float(to_half(fit.step[lane]));
-    fit.offset[lane] = f16_to_float(to_half(fit.offset[lane]));
-  }
-  return fit;
-}
-
-// The FP16 unit in which the extreme of the fits' steps or offsets counts `count`.
-uint16_t unit_of(std::span<const Fit> fits, Lanes Fit::*member, float count) {
-  float extreme = 0;
-  for (const Fit& fit : fits) {
-    for (int lane = 0; lane < kLanes; ++lane) {
-      if (std::abs((fit.*member)[lane]) > std::abs(extreme)) extreme = (fit.*member)[lane];
-    }
-  }
-  const float unit = std::clamp(extreme / count, -kMaxHalf, kMaxHalf);
-  const uint16_t half = float_to_f16(unit);
-  // A subnormal may be rounded down by so much that the extreme is out of reach.
-  return half + (std::abs(f16_to_float(half)) < 0.998F * std::abs(unit) ? 1 : 0);
-}
-
 // Writes nibbles in the order in which nibble() reads them.
 template <int Count>
 void pack_nibbles(const uint8_t* codes, uint8_t* bytes) {
@@ -111,82 +62,11 @@ void pack_nibbles(const uint8_t* codes, uint8_t* bytes) {
   std::memcpy(bytes, packed, Count);
 }
 
-// A block's codes, and its groups' steps and negated offsets as multiples of `d` and `dmin`.
-struct TwoLevels {
-  uint16_t d, dmin;
-  int scales[16], mins[8];
-  uint8_t codes[256];
-};
-
-// For types without offsets. The scales are signed, so the largest takes their negative end.
-template <class Levels, class Scales, class Block>
-TwoLevels fit_scales(const Batch<Block>& batch, std::span<const float> starts) {
-  constexpr int kParts = Batch<Block>::kParts;
-  Groups<Block::kGroup, Levels> parts[kParts];
-  Fit fits[kParts];
-  for (int p = 0; p < kParts; ++p) {
-    parts[p] = batch.template part<Levels>(p);
-    fits[p] = parts[p].search_step(starts);
-  }
-  TwoLevels out;
-  out.d = unit_of(fits, &Fit::step, Scales::kLow);
-  const Lanes d = search::all(f16_to_float(out.d));
-  for (int p = 0; p < kParts; ++p) {
-    Fit best;
-    Lanes scales{};
-    for (const float side : {-0.499F, 0.499F}) {
-      const Lanes scale = Scales::level(fits[p].step * search::reciprocal(d) + side);
-      scales = best.improve(parts[p].evaluate(d * scale, Lanes{})) ? scale : scales;
-    }
-    for (int lane = 0; lane < kLanes; ++lane) out.scales[p * kLanes + lane] = scales[lane];
-    parts[p].write_codes(best, out.codes + p * batch.kPartValues);
-  }
-  return out;
-}
-
-// For Q4_K and Q5_K, whose offsets cannot be positive.
-template <class Levels, class Block>
-TwoLevels fit_scales_and_mins(const Batch<Block>& batch) {
-  using Scales = Integers<0, 63>;
-  constexpr int kParts = Batch<Block>::kParts;
-  Groups<Block::kGroup, Levels> parts[kParts];
-  Fit fits[kParts];
-  for (int p = 0; p < kParts; ++p) {
-    parts[p] = batch.template part<Levels>(p);
-    fits[p] = parts[p].search_step_and_offset(kMargins, 0);
-  }
-  TwoLevels out;
-  out.d = unit_of(fits, &Fit::step, Scales::kHigh);
-  out.dmin = unit_of(fits, &Fit::offset, -Scales::kHigh);
-  const Lanes d = search::all(f16_to_float(out.d)), dmin = search::all(f16_to_float(out.dmin));
-  for (int p = 0; p < kParts; ++p) {
-    Fit best;
-    Lanes scales{}, mins{};
-    for (const float nudge : {0.0F, -1.0F, 1.0F}) {
-      const Lanes scale = Scales::level(fits[p].step * search::reciprocal(d) + nudge);
-      // The offset makes up for the step's rounding, so that the middle level stays.
-      const Lanes offset = fits[p].offset + (fits[p].step - d * scale) * (Levels::kHigh / 2.0F);
-      for (const float side : {-0.499F, 0.499F}) {
-        const Lanes min = Scales::level(side - offset * search::reciprocal(dmin));
-        const auto better = best.improve(parts[p].evaluate(d * scale, -dmin * min));
-        scales = better ? scale : scales;
-        mins = better ? min : mins;
-      }
-    }
-    for (int lane = 0; lane < kLanes; ++lane) {
-      out.scales[p * kLanes + lane] = scales[lane];
-      out.mins[p * kLanes + lane] = mins[lane];
-    }
-    parts[p].write_codes(best, out.codes + p * batch.kPartValues);
-  }
-  return out;
-}
-
 // Without importance the step is the plain one, which keeps loading quick.
 void encode_batch(const Batch<BlockQ8_0>& batch, BlockQ8_0* blocks) {
   constexpr int kValues = BlockQ8_0::kValues;
   const Lanes searched =
-      batch.weighted ? batch.part<Integers<-127, 127>>(0, 0).search_step(kQ8Starts).step : Lanes{};
+      batch.weighted ? batch.part<Integers<-127, 127>>(0).search_step(kQ8Starts).step : Lanes{};
   for (int j = 0; j < kLanes; ++j) {
     const std::span values(batch.values + j * kValues, kValues);
     blocks[j].d = to_half(batch.weighted ? std::abs(searched[j]) : largest_magnitude(values) / 127);
@@ -203,7 +83,7 @@ void encode_batch(const Batch<BlockQ8_0>& batch, BlockQ8_0* blocks) {
 
 void encode_batch(const Batch<BlockIq4Nl>& batch, BlockIq4Nl* blocks) {
   const auto groups = batch.part<search::Iq4Levels>(0);
-  const Fit fit = round_to_halves(groups.search_step(batch.iq4_starts()));
+  const Fit fit = round_to_halves(groups.search_step(iq4_starts(batch.weighted)));
   uint8_t codes[kLanes * 32];
   groups.write_codes(fit, codes);
   for (int j = 0; j < kLanes; ++j) {
@@ -226,7 +106,7 @@ void encode_batch(const Batch<BlockQ5_1>& batch, BlockQ5_1* blocks) {
 }
 
 void encode_batch(const Batch<BlockMq4V2>& batch, BlockMq4V2* blocks) {
-  const auto groups = batch.part<Integers<0, 15>>(0, kRotatedEmphasis);
+  const auto groups = batch.part<Integers<0, 15>>(0);
   const Fit fit = round_to_halves(groups.search_step_and_offset(kRotatedMargins, kAnyOffset));
   uint8_t codes[kLanes * 128];
   groups.write_codes(fit, codes);
@@ -239,7 +119,8 @@ void encode_batch(const Batch<BlockMq4V2>& batch, BlockMq4V2* blocks) {
 }
 
 void encode_batch(const Batch<BlockIq4Xs>& batch, BlockIq4Xs* block) {
-  const TwoLevels fit = fit_scales<search::Iq4Levels, Integers<-32, 31>>(batch, batch.iq4_starts());
+  const TwoLevels fit =
+      fit_scales<search::Iq4Levels, Integers<-32, 31>>(batch, iq4_starts(batch.weighted));
   block->d = fit.d;
   for (int j = 0; j < 8; ++j) {
     const int stored = fit.scales[j] + 32;
@@ -263,7 +144,7 @@ template <class Block>
   requires std::same_as<Block, BlockQ4K> || std::same_as<Block, BlockQ5K>
 void encode_batch(const Batch<Block>& batch, Block* block) {
   constexpr bool kFiveBits = std::same_as<Block, BlockQ5K>;
-  const TwoLevels fit = fit_scales_and_mins<Integers<0, kFiveBits ? 31 : 15>>(batch);
+  const TwoLevels fit = fit_scales_and_mins<Integers<0, kFiveBits ? 31 : 15>>(batch, kMargins);
   block->d = fit.d;
   block->dmin = fit.dmin;
   for (int j = 0; j < 4; ++j) {
@@ -293,8 +174,9 @@ bool encode_blocks(std::span<const float> values, std::span<const float> importa
   for (size_t first = 0; first < values.size(); first += batch.kValues) {
     // Lanes past the end keep the values before them, and their blocks are dropped.
     const size_t count = std::min<size_t>(batch.kValues, values.size() - first);
-    std::copy_n(&values[first], count, batch.values);
-    for (size_t i = 0; batch.weighted && i < count; i += Block::kGroup) {
+    for (size_t i = 0; i < count; i += Block::kGroup) {
+      std::memcpy(batch.values + i, &values[first + i], Block::kGroup * sizeof(float));
+      if (!batch.weighted) continue;
       normalise_importance<Block::kGroup>(&importance[first + i], batch.importance + i);
     }
     Block blocks[Batch<Block>::kBlocks] = {};

@@ -6,7 +6,8 @@
 // operation is exactly rounded, so the result is the same on any processor.
 #pragma once
 
-#include <algorithm>
+#include <array>
+#include <bit>
 #include <cstdint>
 #include <limits>
 #include <span>
@@ -20,8 +21,14 @@ using Lanes [[gnu::vector_size(4 * kLanes)]] = float;
 using IntegerLanes [[gnu::vector_size(4 * kLanes)]] = int32_t;
 
 inline Lanes all(float value) { return Lanes{} + value; }
+#ifdef __SSE__
+// Exactly the definitions below, of which GCC makes four instructions if `b` is a constant.
+inline Lanes lesser(Lanes a, Lanes b) { return __builtin_ia32_minps(a, b); }
+inline Lanes greater(Lanes a, Lanes b) { return __builtin_ia32_maxps(a, b); }
+#else
 inline Lanes lesser(Lanes a, Lanes b) { return a < b ? a : b; }
 inline Lanes greater(Lanes a, Lanes b) { return a > b ? a : b; }
+#endif
 inline Lanes clamp(Lanes x, float low, float high) {
   return lesser(greater(x, all(low)), all(high));
 }
@@ -68,7 +75,8 @@ class Iq4Levels {
   template <class Result>
   static Result look_up(const auto& table, Lanes x) {
     constexpr float kCells = Iq4Tables::kCells;
-    const IntegerLanes cell = truncate(clamp(x + x + kCells / 2, 0, kCells - 1));
+    const auto cell = std::bit_cast<std::array<uint32_t, kLanes>>(
+        truncate(clamp(x + x + kCells / 2, 0, kCells - 1)));
     return Result{table[cell[0]], table[cell[1]], table[cell[2]], table[cell[3]]};
   }
 };
