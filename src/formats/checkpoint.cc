@@ -74,7 +74,9 @@ std::unique_ptr<Checkpoint> Checkpoint::open(const std::filesystem::path& path,
     companions = std::move(model.companions);
   } else if (const auto folder = folder_of(path)) {
     contents = read_folder(*folder);
-    companions = [folder = *folder](std::string_view name) { return read_companion(folder / name); };
+    companions = [folder = *folder](std::string_view name) {
+      return read_companion(folder / name);
+    };
   } else {
     contents = read_gguf(path);
   }

@@ -78,7 +78,8 @@ const Rule* find_rule(const Architecture& architecture, Scope scope, std::string
     return found == rules.end() ? nullptr : &*found;
   };
   if (scope == Scope::kMtp) return among(kMtpRules);
-  if (scope == Scope::kModel) return architecture.drafter ? among(kDrafterRules) : among(kModelRules);
+  if (scope == Scope::kModel)
+    return architecture.drafter ? among(kDrafterRules) : among(kModelRules);
   if (const Rule* rule = among(kLayerRules)) return rule;
   if (architecture.drafter) return among(kDrafterLayerRules);
   return architecture.hybrid ? among(kHybridLayerRules) : among(kPlainLayerRules);

@@ -72,7 +72,8 @@ class HeadOrder {
     if (heads == Heads::kNone) return tensor;
     const int64_t key_heads = setting("ssm.group_count");
     const int64_t value_heads = setting("ssm.time_step_rank");
-    if (value_heads % key_heads != 0) fail("the GDN's value heads are no multiple of its key heads");
+    if (value_heads % key_heads != 0)
+      fail("the GDN's value heads are no multiple of its key heads");
     const bool single = heads == Heads::kOneRowEach || heads == Heads::kOneColumnEach;
     const bool columns = heads == Heads::kColumns || heads == Heads::kOneColumnEach;
     const int64_t head = single ? 1 : setting("ssm.inner_size") / value_heads;
@@ -207,7 +208,8 @@ std::optional<FolderTensor> as_in_folder(const Architecture& architecture, const
   }
   result.input.assign(input.begin(), input.end());
   if (rule->heads == Heads::kColumns && !input.empty()) {
-    const LazyTensor row = unchanged(make_tensor({DType::kF32, 1, std::ssize(input)}, result.input));
+    const LazyTensor row =
+        unchanged(make_tensor({DType::kF32, 1, std::ssize(input)}, result.input));
     result.input = decode(order.move(checkpoint_name, row, rule->heads, HeadOrder::kGroup).read());
   }
   return result;

@@ -149,9 +149,8 @@ class Reader {
   // The model runs without a head whose types are not supported, and the head without a copy of
   // the model's head for a smaller vocabulary.
   LazyTensors mtp_tensors(std::vector<Record> records) const {
-    std::erase_if(records, [](const Record& record) {
-      return record.name.starts_with("lm_head_draft.");
-    });
+    std::erase_if(records,
+                  [](const Record& record) { return record.name.starts_with("lm_head_draft."); });
     if (!std::ranges::all_of(records, &Record::is_supported)) return {};
     return file_.tensors(records);
   }
