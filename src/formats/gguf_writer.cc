@@ -108,9 +108,10 @@ std::vector<Entry> list_tensors(const Checkpoint& checkpoint, const GgufEncoding
   for (const auto& [name, info] : checkpoint.tensors()) {
     entries.push_back({name, {encoding.type(name), info.rows, info.columns}});
   }
-  std::ranges::stable_sort(entries, {}, [](const Entry& entry) {
+  std::ranges::sort(entries, {}, [](const Entry& entry) {
     constexpr std::string_view kBlock = "blk.";
-    return entry.name.starts_with(kBlock) ? entry.name.find('.', kBlock.size()) : 0;
+    const std::string_view name = entry.name;
+    return std::pair(name.starts_with(kBlock) ? name.find('.', kBlock.size()) : 0, name);
   });
   return entries;
 }

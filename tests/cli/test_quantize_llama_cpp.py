@@ -87,7 +87,11 @@ def test_the_pocket_model(lockstep, quantized, folder, mix):
 
 @pytest.mark.parametrize("mix", ["q8_0", "q4_k_m"])
 def test_smollm(lockstep, quantized, smollm, mix):
-    questions = "What is the capital of France?", "Continue: 1, 2, 3, 4, 5,", "Spell out 2024."
+    # Open questions start with a near-tie, which would leave nothing to compare.
+    questions = (
+        "What is the capital of France?",
+        "Repeat this: The quick brown fox jumps over the lazy dog.",
+    )
     assert_same_greedy_text(lockstep, quantized(smollm, mix), questions)
 
 
