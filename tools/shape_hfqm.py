@@ -119,7 +119,7 @@ def awq_scales(entry: Entry) -> np.ndarray:
 def as_trained(source: str, values: np.ndarray) -> np.ndarray:
     """A hybrid's vector in Hugging Face's convention."""
     if source.endswith("ssm_a"):
-        return np.log(-values)
+        return np.asarray(np.log(-values))
     return values - 1 if source.endswith("norm.weight") and "ssm_" not in source else values
 
 

@@ -118,8 +118,8 @@ LazyTensor narrowed(const Tensor& tensor, const Change& change) {
     same = same && change.forth(f16_to_float(halves.back())) == wanted;
   }
   const TensorInfo info{same ? DType::kF16 : DType::kF32, tensor.rows, tensor.columns};
-  return unchanged(same ? make_tensor(info, std::move(halves))
-                        : make_tensor(info, std::move(values)));
+  if (same) return unchanged(make_tensor(info, std::move(halves)));
+  return unchanged(make_tensor(info, std::move(values)));
 }
 
 std::string prefix_in_folder(const Architecture& architecture, std::string_view name) {
