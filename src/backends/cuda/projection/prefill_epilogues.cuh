@@ -223,33 +223,11 @@ class TotalsFinisher {
   float token_scale_ = 0;
 };
 
-// A warp has the same eights of tokens in every tile, so it needs no other warp of its block.
-__device__ inline void rotate_tile(const Epilogue& epilogue, const Rotation& rotation,
-                                   const TileTask& task, int live) {
-  using Span = RotatedSpan<8>;  // fewer lanes would need more registers than this warp group has
-  constexpr int kStride = 8 * kGroupThreads / kWarpSize;
-  const OperandView& out = epilogue.operand;
-  const int first_row = task.first_token + threadIdx.x % kGroupThreads / kWarpSize * 8;
-  const int end_row = min(task.first_token + task.tokens, live);
-  if (first_row >= end_row) return;
-  __syncwarp();
-  const Pieces tiles{task.tile, task.tile + 1, epilogue.tiles_to_a_span()};
-  for_each_completed_span(rotation, out, first_row, tiles, [&](int span) {
-#pragma unroll 1
-    for (int eight = first_row; eight < end_row; eight += kStride) {
-#pragma unroll 1
-      for (int row = eight; row < eight + 8; row += Span::kRows) {
-        Span(rotation, out, span, row, end_row).store();
-      }
-    }
-  });
-}
-
 // The work of the finishing warp group, once the previous kernel has ended.
 template <int N>
 __device__ inline void finish_tiles(const TileSchedule& schedule, const Epilogue& epilogue,
-                                    const Rotation& rotation, const PackedView& weights,
-                                    const OperandView& x, int live, TileTotals<N>& totals) {
+                                    const PackedView& weights, const OperandView& x, int live,
+                                    TileTotals<N>& totals) {
   int parity = 0;
   schedule.for_each([&](const TileTask& task) {
     const TotalsFinisher<N> finisher(epilogue, weights, x, task, live, totals);
@@ -257,7 +235,6 @@ __device__ inline void finish_tiles(const TileSchedule& schedule, const Epilogue
     __syncwarp();
     if (!task.repeated) finisher.finish();
     totals.release();
-    if (rotation && !task.repeated) rotate_tile(epilogue, rotation, task, live);
   });
 }
 

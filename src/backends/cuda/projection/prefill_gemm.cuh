@@ -20,7 +20,6 @@ struct PrefillGemm {
   const int* live;
   TileSchedule schedule;
   Epilogue epilogue;
-  Rotation rotation;  // of the epilogue's operand
 };
 
 template <int N>
@@ -211,8 +210,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
   } else if (warp < kTileWarps + 4) {
     lower_registers<96>();
     await_previous_kernel();
-    finish_tiles(gemm.schedule, gemm.epilogue, gemm.rotation, gemm.weights, gemm.x, *gemm.live,
-                 memory.totals);
+    finish_tiles(gemm.schedule, gemm.epilogue, gemm.weights, gemm.x, *gemm.live, memory.totals);
   } else {
     lower_registers<32>();
     if (threadIdx.x == kPrefillThreads - 2 * kWarpSize) request_weights(gemm, memory.weights);

@@ -3,7 +3,6 @@
 
 #include "backends/cuda/projection/multiplier.h"
 #include "backends/cuda/projection/prefill_gemm.cuh"
-#include "backends/cuda/rotation/basis.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -38,8 +37,7 @@ class PrefillMultiplier final : public Multiplier {
     context_.launch(
         best.kernel,
         {dim3(best.schedule.blocks()), kPrefillThreads, best.shared_bytes, kClusterBlocks},
-        {weights_, x, count.live, best.schedule, epilogue,
-         RotationPromise::of_step(epilogue.operand, x)});
+        {weights_, x, count.live, best.schedule, epilogue});
   }
 
  private:

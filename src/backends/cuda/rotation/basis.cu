@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <map>
 #include <tuple>
 #include <utility>
@@ -179,11 +178,6 @@ const OperandView& RotationHint::watch(const OperandView& out) {
   return out;
 }
 
-static bool try_off(int bit) {
-  static const int mask = getenv("TRY_UNFUSED") ? atoi(getenv("TRY_UNFUSED")) : 0;
-  return (mask & bit) != 0;
-}
-
 const Basis* RotationPromise::wanted(const OperandView& out, const OperandView& input) {
   const Basis* basis = out.history ? out.history->expected() : nullptr;
   const bool fits =
@@ -194,7 +188,6 @@ const Basis* RotationPromise::wanted(const OperandView& out, const OperandView& 
 Rotation RotationPromise::of_step(const OperandView& out, const OperandView& input) {
   const Basis* basis = wanted(out, input);
   if (!basis) return {};
-  if (try_off(!input.data ? 4 : out.normed ? 1 : 2)) return {};
   const bool has_prompts = basis->context_.prompts().rows > 0;
   if (has_prompts && basis->precision_ == Basis::Precision::kBytes) return {};
   RotatedRows& held = basis->claim(out);
