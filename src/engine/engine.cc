@@ -59,7 +59,7 @@ std::optional<Finish> reply(Sequence& sequence, const Draw& draw, int context) {
   return std::nullopt;
 }
 
-const Draw& checked(const Draw& draw) {
+Draw checked(const Draw& draw) {
   if (!std::isfinite(draw.logprob)) {
     fail("the model's output is not a finite number: its weights are probably corrupt");
   }
@@ -155,7 +155,7 @@ struct Engine::Parts {
   int deliver_path(Sequence& sequence, RowSet accepted, std::span<const Draw> draws) {
     Few<Token, kMaxTreeRows> tokens;
     for (RowSet rows = accepted | 1; rows != 0 && !sequence.finish; rows &= rows - 1) {
-      const Draw& draw = checked(draws[std::countr_zero(rows)]);
+      const Draw draw = checked(draws[std::countr_zero(rows)]);
       ++totals.total_generated_tokens;
       sequence.finish = reply(sequence, draw, limits.context);
       tokens.push_back(draw.token);

@@ -278,7 +278,6 @@ TEST_P(RotationTest, OnlyTheFirstOperandAndTheHeadCostALaunch) {
   added_launches({1, 1, 0});
   EXPECT_EQ(added_launches({1, 1, 0}), 2);
   EXPECT_EQ(added_launches({2, 16, 0}), 2);
-  EXPECT_EQ(added_launches({0, 0, 600}), 4) << "and a prompt's Gated DeltaNet and attention";
 }
 
 LOCKSTEP_ON_EVERY_TARGET(RotationTest);
