@@ -19,7 +19,8 @@ struct QueryStore {
   int first_row;
   AttentionShape shape;
 
-  __device__ void operator()(int row, int kv_head, int member, int index, uint4 eight) const {
+  [[maybe_unused]] __device__ void operator()(int row, int kv_head, int member, int index,
+                                              uint4 eight) const {
     const int head = kv_head * (shape.query_heads / shape.kv_heads) + member;
     const size_t start = (size_t(row - first_row) * shape.query_heads + head) * shape.head_size;
     *reinterpret_cast<uint4*>(queries + start + index) = eight;
