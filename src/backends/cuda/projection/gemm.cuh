@@ -137,7 +137,7 @@ __device__ inline void prefetch_factors(const Rotation& rotation, Pieces tiles) 
 
 // Up to 16 tokens the bound is that of twelve warps, or 80 registers. With more, a block of
 // "fused-gdn" would not fit beside this one.
-template <int N, int kColumns>
+template <int N, int kColumns, bool kRotates>
 __global__ void __launch_bounds__(N <= 16 ? 12 * kWarpSize : kGemmThreads,
                                   N <= kMostPairedTokens ? 2 : 1)
     gemm_kernel(const __grid_constant__ Gemm gemm) {
@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(N <= 16 ? 12 * kWarpSize : kGemmThreads,
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   if (warp < kTileWarps) {
     multiply_tiles<N, kColumns>(gemm, control, ring, tile_units, block);
-    if constexpr (N <= kMostRotatedTokens) {
+    if constexpr (kRotates) {
       if (gemm.rotation) rotate_tiles<N>(gemm, finished_tiles(gemm, tile_units, block));
     }
   } else if (warp > kTileWarps) {
@@ -171,7 +171,7 @@ __global__ void __launch_bounds__(N <= 16 ? 12 * kWarpSize : kGemmThreads,
       control.token_scales[token] = gemm.x.scale(gemm.first_token + token);
     }
     control.scaled.arrive();
-    if (N <= kMostRotatedTokens && gemm.rotation) {
+    if (kRotates && gemm.rotation) {
       prefetch_factors(gemm.rotation, finished_tiles(gemm, tile_units, block));
     }
   } else if (threadIdx.x % kWarpSize == 0) {
@@ -182,12 +182,12 @@ __global__ void __launch_bounds__(N <= 16 ? 12 * kWarpSize : kGemmThreads,
 }
 
 // Compiles a kernel for each multiple of 8 from kFirst to kLast.
-template <int kFirst, int kLast, int kColumns = 0>
+template <int kFirst, int kLast, int kColumns = 0, bool kRotates = true>
 GemmKernel find_gemm(int tokens) {
   if constexpr (kFirst < kLast) {
-    if (tokens > kFirst) return find_gemm<kFirst + 8, kLast, kColumns>(tokens);
+    if (tokens > kFirst) return find_gemm<kFirst + 8, kLast, kColumns, kRotates>(tokens);
   }
-  return gemm_kernel<kFirst, kColumns>;
+  return gemm_kernel<kFirst, kColumns, (kRotates && kFirst <= kMostRotatedTokens)>;
 }
 
 }  // namespace lockstep::cuda

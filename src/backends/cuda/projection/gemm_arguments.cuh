@@ -48,8 +48,8 @@ struct Gemm {
 using GemmKernel = void (*)(Gemm);
 
 // `tokens` is a multiple of 8. Each range has a file of its own, so that they compile side by side.
-GemmKernel narrow_gemm(int tokens, int fixed_columns);  // to 16; zero columns stands for any
-GemmKernel medium_gemm(int tokens);                     // to kMostPairedTokens
-GemmKernel wide_gemm(int tokens);                       // to kMostGemmTokens
+GemmKernel narrow_gemm(int tokens, int fixed_columns, bool rotates);  // to 16; zero columns is any
+GemmKernel medium_gemm(int tokens);                                   // to kMostPairedTokens
+GemmKernel wide_gemm(int tokens);                                     // to kMostGemmTokens
 
 }  // namespace lockstep::cuda

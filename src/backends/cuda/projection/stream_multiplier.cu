@@ -17,8 +17,8 @@ int block_shared_bytes(const Card& card, int tokens, Epilogue::Kind kind) {
          (kind == Epilogue::Kind::kResidual ? kTilt : -kTilt);
 }
 
-GemmKernel gemm_for(int tokens, int fixed_columns) {
-  if (tokens <= 16) return narrow_gemm(tokens, fixed_columns);
+GemmKernel gemm_for(int tokens, int fixed_columns, bool rotates) {
+  if (tokens <= 16) return narrow_gemm(tokens, fixed_columns, rotates);
   return tokens <= kMostPairedTokens ? medium_gemm(tokens) : wide_gemm(tokens);
 }
 
@@ -48,7 +48,7 @@ class StreamMultiplier final : public Multiplier {
       while (rare_ && !has_rare_types(tokens, 0)) tokens += 8;
       const int shared_bytes = block_shared_bytes(context_.card(), tokens, epilogue.kind);
       context_.launch(
-          gemm_for(tokens, fixed_columns_ ? x.width : 0),
+          gemm_for(tokens, fixed_columns_ ? x.width : 0, bool(rotation)),
           {dim3(weights_.blocks), kGemmThreads, shared_bytes},
           {weights_, x, count.live, first, partials_, shared_bytes, epilogue, rotation});
     }
