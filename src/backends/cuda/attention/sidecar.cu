@@ -9,23 +9,24 @@
 
 namespace lockstep::cuda {
 namespace attention {
-namespace {
 
-using sidecar::Buffers;
-using sidecar::Slab;
-
+// Not in the unnamed namespace, where a build for sm_75 would find it unused.
 struct QueryStore {
   uint16_t* queries;
   int first_row;
   AttentionShape shape;
 
-  [[maybe_unused]] __device__ void operator()(int row, int kv_head, int member, int index,
-                                              uint4 eight) const {
+  __device__ void operator()(int row, int kv_head, int member, int index, uint4 eight) const {
     const int head = kv_head * (shape.query_heads / shape.kv_heads) + member;
     const size_t start = (size_t(row - first_row) * shape.query_heads + head) * shape.head_size;
     *reinterpret_cast<uint4*>(queries + start + index) = eight;
   }
 };
+
+namespace {
+
+using sidecar::Buffers;
+using sidecar::Slab;
 
 // Blocks: the slab's pages and the zeros after them, KV heads.
 template <class Page>
