@@ -1,5 +1,8 @@
 find_package(benchmark REQUIRED)
 
+add_library(bench_main OBJECT support/main.cc)
+target_link_libraries(bench_main PUBLIC benchmark::benchmark)
+
 # The time is the device's, so this code is built for a quick compile.
 file(GLOB benchmarks CONFIGURE_DEPENDS *.cc)
 foreach(source IN LISTS benchmarks)
@@ -7,5 +10,5 @@ foreach(source IN LISTS benchmarks)
   add_executable(bench_${name} ${source})
   target_compile_options(bench_${name} PRIVATE -O1)
   target_include_directories(bench_${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-  target_link_libraries(bench_${name} PRIVATE test_support benchmark::benchmark)
+  target_link_libraries(bench_${name} PRIVATE test_support bench_main)
 endforeach()

@@ -9,12 +9,12 @@
 
 #include <array>
 #include <chrono>
-#include <cstdio>
 #include <numeric>
 
 #include "backends/cpu/device.h"
 #include "backends/cuda/device.h"
 #include "ops/attention_reference.h"
+#include "support/main.h"
 
 namespace lockstep {
 namespace {
@@ -111,14 +111,9 @@ void time_every_format(Device& device) {
 }
 
 }  // namespace
-}  // namespace lockstep
 
-int main(int argc, char** argv) try {
-  using namespace lockstep;
-  benchmark::Initialize(&argc, argv);
-  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
+void run_benchmarks() {
   time_every_format(*(cuda::why_unavailable() ? cpu::open_device({}) : cuda::open_device({})));
-} catch (const std::exception& error) {
-  std::fprintf(stderr, "%s\n", error.what());
-  return 1;
 }
+
+}  // namespace lockstep

@@ -5,12 +5,12 @@
 #include <benchmark/benchmark.h>
 
 #include <chrono>
-#include <cstdio>
 #include <numeric>
 
 #include "backends/cpu/device.h"
 #include "backends/cuda/device.h"
 #include "ops/gated_delta_spec.h"
+#include "support/main.h"
 
 namespace lockstep {
 namespace {
@@ -86,6 +86,8 @@ class Workload {
   std::unique_ptr<Program> program_;
 };
 
+}  // namespace
+
 void run_benchmarks() {
   const auto device = cuda::why_unavailable() ? cpu::open_device({}) : cuda::open_device({});
   benchmark::AddCustomContext("device", device->name());
@@ -102,16 +104,4 @@ void run_benchmarks() {
   benchmark::RunSpecifiedBenchmarks();
 }
 
-}  // namespace
 }  // namespace lockstep
-
-int main(int argc, char** argv) {
-  benchmark::Initialize(&argc, argv);
-  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
-  try {
-    lockstep::run_benchmarks();
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
-    return 1;
-  }
-}

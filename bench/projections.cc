@@ -9,12 +9,12 @@
 
 #include <array>
 #include <chrono>
-#include <cstdio>
 #include <cstring>
 #include <numeric>
 
 #include "backends/cpu/device.h"
 #include "backends/cuda/device.h"
+#include "support/main.h"
 #include "support/values.h"
 
 namespace lockstep {
@@ -216,6 +216,8 @@ class Suite {
   std::unique_ptr<Workload> workload_;
 };
 
+}  // namespace
+
 void run_benchmarks() {
   benchmark::AddCustomContext("device", open_device({})->name());
   Suite suite;
@@ -238,16 +240,4 @@ void run_benchmarks() {
   benchmark::RunSpecifiedBenchmarks();
 }
 
-}  // namespace
 }  // namespace lockstep
-
-int main(int argc, char** argv) {
-  benchmark::Initialize(&argc, argv);
-  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
-  try {
-    lockstep::run_benchmarks();
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
-    return 1;
-  }
-}

@@ -66,11 +66,13 @@ __global__ void __launch_bounds__(kTileThreads)
 #endif
 }
 
+#if LOCKSTEP_HOPPER
 __device__ uint32_t four_codes(uint32_t first, uint32_t second, half2 factor) {
   const half2 rounder = __float2half2_rn(1536);  // leaves the nearest integer in the low byte
   return permute(as_bits(__hfma2(as_half2(first), factor, rounder)),
                  as_bits(__hfma2(as_half2(second), factor, rounder)), 0x6420);
 }
+#endif
 
 struct Conversion {
   PackedView weights;
