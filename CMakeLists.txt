@@ -24,6 +24,7 @@ lockstep_module(base PUBLIC fmt::fmt Threads::Threads PRIVATE spdlog::spdlog Pkg
 lockstep_module(formats PUBLIC lockstep_base PRIVATE OpenSSL::Crypto nlohmann_json::nlohmann_json)
 lockstep_module(text PUBLIC lockstep_formats nlohmann_json::nlohmann_json
                 PRIVATE PkgConfig::pcre2 PkgConfig::utf8proc)
+lockstep_module(grammar PUBLIC lockstep_base PRIVATE nlohmann_json::nlohmann_json)
 lockstep_module(ops PUBLIC lockstep_formats)
 lockstep_module(backends/cpu PUBLIC lockstep_ops PRIVATE PkgConfig::hwy)
 add_subdirectory(src/sidecar)
@@ -31,7 +32,7 @@ add_subdirectory(src/backends/cuda)
 lockstep_module(models PUBLIC lockstep_ops)
 lockstep_module(engine PUBLIC lockstep_models)
 lockstep_module(convert PUBLIC lockstep_models lockstep_text)
-lockstep_module(chat PUBLIC lockstep_engine lockstep_text)
+lockstep_module(chat PUBLIC lockstep_engine lockstep_text lockstep_grammar)
 lockstep_module(hub PUBLIC lockstep_base
                 PRIVATE CURL::libcurl OpenSSL::Crypto nlohmann_json::nlohmann_json)
 lockstep_module(server PUBLIC lockstep_chat PRIVATE Boost::headers OpenSSL::Crypto)

@@ -20,6 +20,8 @@ struct ReplyEnd {
   std::string stop_string;   // the one that matched
   int tokens = 0;            // all that were drawn, a stop token too
   int reasoning_tokens = 0;  // those of them up to the end of </think>, if the reply reasoned
+  int calls = 0;             // that began
+  bool call_cut = false;     // the reply ended inside the last, whose arguments are not whole
   int rounds = 0;            // passes of the model after the prompt
   int drafted = 0;           // guesses that those passes verified
   int accepted = 0;          // the guesses that are among `tokens`
@@ -38,8 +40,19 @@ struct ReplyEvents {
   // Text is valid UTF-8 and never empty. All the reasoning comes before the answer.
   std::function<void(std::string_view text)> on_reasoning;
   std::function<void(std::string_view text)> on_answer;
+  // A tool call begins. The pieces that follow add up to its arguments, a JSON object, which is
+  // whole before any further answer or call.
+  std::function<void(std::string_view name)> on_call;
+  std::function<void(std::string_view piece)> on_arguments;
   // The last call.
   std::function<void(const ReplyEnd&)> on_end;
+};
+
+// How a model's template writes a tool call between <tool_call> and </tool_call>.
+enum class CallSyntax {
+  kNone,  // it has no tools, or writes them in another way
+  kTags,  // <function=NAME> <parameter=KEY> VALUE </parameter> </function>
+  kJson,  // {"name": NAME, "arguments": {...}}
 };
 
 // Where a reply's reasoning is.

@@ -15,10 +15,33 @@ namespace lockstep {
 inline constexpr size_t kMaxStopStrings = 256;
 inline constexpr size_t kMaxStopBytes = 4096;  // of each
 
+struct ToolCall {
+  std::string id;
+  std::string name;
+  std::string arguments;  // a JSON object, unless it was cut off or the client broke it
+};
+
 struct Message {
-  std::string role;  // "system", "user", "assistant", or whatever else the template knows
+  std::string role;  // "system", "user", "assistant", "tool", or whatever else the template knows
   std::string content;
-  std::string reasoning;  // of an earlier reply
+  std::string reasoning;        // of an earlier reply
+  std::vector<ToolCall> calls;  // of an earlier reply
+  std::string call_id;          // that a tool's message answers, or empty
+};
+
+struct Tool {
+  std::string name;
+  std::string definition;  // for the template: {"type": "function", "function": {...}}
+  std::string parameters;  // a JSON Schema, or empty
+  bool strict = false;     // arguments must satisfy it
+};
+
+struct ToolChoice {
+  enum class Mode { kAuto, kNone, kRequired };
+
+  Mode mode = Mode::kAuto;
+  std::vector<std::string> names;  // the tools that may be called; empty is all
+  bool single = false;             // at most one call
 };
 
 enum class Effort { kLow, kMedium, kHigh };
@@ -30,6 +53,10 @@ struct Conversation {
   std::optional<Effort> effort;  // of the thinking, for templates that know it
   bool continue_last = false;  // the last message is the start of the reply, which goes on from it
   std::string variables;       // more variables for the template: a JSON object, or empty
+  std::vector<Tool> tools;
+  ToolChoice tool_choice;
+  // Tokens of reasoning, after which it is closed and the answer follows. Unset is no limit.
+  std::optional<int> think_budget;
 };
 
 // Goes to the model as it is, after BOS if the model wants one. Control spellings are tokens.
@@ -56,6 +83,7 @@ struct ChatRequest {
   uint32_t choice = 0;            // tells apart the replies to one request
   std::optional<int> max_tokens;  // unset is until the context is full
   std::vector<std::string> stop_strings;
+  std::optional<std::string> schema;  // a JSON Schema, which the answer must satisfy
   bool ignore_eos = false;  // no token ends the reply, so that a benchmark can force its length
   int top_logprobs = 0;
   bool score_prompt = false;

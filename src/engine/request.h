@@ -2,10 +2,13 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <memory>
 #include <string_view>
 #include <vector>
 
 #include "base/error.h"
+#include "engine/guide.h"
 #include "ops/sampler.h"
 
 namespace lockstep {
@@ -16,6 +19,8 @@ struct Request {
   int max_tokens = 0;  // may be zero, to score a prompt
   std::vector<Token> stop_tokens;
   bool score_prompt = false;
+  // Empty if the reply is free. Each call gives a guide at the start of a reply.
+  std::function<std::unique_ptr<Guide>()> new_guide;
 };
 
 enum class Finish {

@@ -3,7 +3,8 @@
 //   1. Ids from SamplerShape::tokens on are padding, and are left out. NaN counts as -infinity.
 //   2. A token of the prompt or the reply: z = z / repetition_penalty if z > 0, else z x it.
 //   3. A token that the reply holds n > 0 times: z -= presence_penalty + n x frequency_penalty.
-//   4. z += logit_bias. At temperature 0 the largest z is the token.
+//   4. z += logit_bias. Outside the output's mask, z = -infinity. At temperature 0 the largest z is
+//      the token.
 //   5. z /= temperature.
 //   6. top_k keeps the k largest. Of these, top_p keeps the fewest largest whose share of the kept
 //      probability reaches p. Of these, min_p keeps those with z >= largest z + ln(min_p).

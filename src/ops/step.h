@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/numbers.h"
+#include "base/token_mask.h"
 #include "ops/tree.h"
 
 namespace lockstep {
@@ -48,12 +49,25 @@ struct Output {
   Token token = kDraw;
 };
 
+// Limits what a step's outputs may draw. The sampler asks as late as it can, on the thread that runs
+// the step, so that masks are made while a device computes the logits.
+class MaskSource {
+ public:
+  // Writes every word of the mask of an output that draws, with at least one token in it. Or writes
+  // nothing and returns false, if the output may draw any token.
+  virtual bool write(int output, TokenMask mask) noexcept = 0;
+
+ protected:
+  ~MaskSource() = default;
+};
+
 struct Step {
   std::vector<Token> tokens;    // one a row
   std::vector<Lane> lanes;      // those that reply come first
   std::vector<Output> outputs;  // in the order of their rows
   int lookahead = 0;            // positions to guess; zero exactly if no lane looks ahead
   std::vector<int> sources;     // one a row, in a step that DraftSteps made
+  MaskSource* masks = nullptr;  // null if every draw is free
 
   int rows() const { return static_cast<int>(tokens.size()); }
 };

@@ -48,6 +48,11 @@ void Context::enter(const DeviceStep& step, const StepBounds& bounds) {
   first_of_step_ = true;
 }
 
+void Context::interlude(const Interlude& work) {
+  on_interlude_(work);
+  first_of_step_ = true;
+}
+
 void Context::launch_erased(const void* kernel, const Grid& grid, void** arguments) {
   if (prepared_.insert(kernel).second) {
     cudaFuncAttributes attributes;

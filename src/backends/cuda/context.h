@@ -1,6 +1,7 @@
 // What the ops of one Backend share: the card, the step on the device, and launching.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <typeindex>
@@ -65,6 +66,16 @@ class Context {
     launch_erased(reinterpret_cast<const void*>(kernel), grid, pointers);
   }
 
+  // Has the host do `work` in the middle of a pass, while the device runs what has been launched.
+  // What it queues on the stream ends before the next kernel starts. In a replay it is called again
+  // with the new step, so it may hold nothing of this one.
+  using Interlude = std::function<void(const Step&)>;
+  void interlude(const Interlude& work);
+  // For the Program, which runs or records them.
+  void on_interlude(std::function<void(const Interlude&)> handler) {
+    on_interlude_ = std::move(handler);
+  }
+
   int launches() const { return launches_; }
   void set_launches(int launches) { launches_ = launches; }
 
@@ -95,6 +106,7 @@ class Context {
   uint64_t steps_ = 0;
   bool first_of_step_ = true;
   int launches_ = 0;
+  std::function<void(const Interlude&)> on_interlude_;
   std::unordered_set<const void*> prepared_;  // kernels whose attributes are set
   std::map<std::type_index, std::shared_ptr<void>> shared_;
 };

@@ -61,6 +61,7 @@ struct StepBounds {
   bool drafts = false;       // some lane has drafts, or names accepted ones
   bool branches = false;     // and some of those lie off the trunk
   bool prompts = false;      // some lane is not replying; never in a derived step
+  bool masked = false;       // it has a MaskSource; never in a derived step
   int lookahead = 0;         // exactly; in a derived step too
   int lanes_ahead = 0;       // exactly
 

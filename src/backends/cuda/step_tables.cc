@@ -92,6 +92,7 @@ StepBounds bounds_of(const Step& step, int lanes) {
                     .lanes = StepBounds::of_lanes(lanes),
                     .outputs = StepBounds::of_rows(counts.outputs),
                     .single_rows = counts.rows == lanes,
+                    .masked = step.masks != nullptr,
                     .lookahead = step.lookahead};
   for (const Lane& lane : std::span(step.lanes).first(lanes)) {
     bounds.drafts |= lane.accepted != 0 || (lane.replying && lane.rows > 1);

@@ -1,0 +1,29 @@
+// From a JSON Schema to the texts that satisfy it.
+#pragma once
+
+#include <string_view>
+
+#include "grammar/grammar.h"
+
+namespace lockstep::grammar {
+
+// Fails, naming the keyword and its place, unless every text of the result satisfies the schema.
+// Properties come in the schema's order. There is no whitespace before or after the value.
+Node add_schema(Builder& builder, std::string_view schema);
+
+// The arguments of a tool: always an object, and never a failure. What cannot be enforced is left
+// free, and so is all of a schema that is empty, broken or too complex.
+Node add_arguments(Builder& builder, std::string_view schema);
+
+// An object written as a run of  open KEY after_key VALUE closer after_value.  A value that is a
+// string stands as it is, up to the first closer; any other is JSON.
+struct Tags {
+  std::string_view open;
+  std::string_view after_key;
+  std::string_view closer;
+  std::string_view after_value;
+};
+
+Node add_arguments(Builder& builder, std::string_view schema, const Tags& tags);
+
+}  // namespace lockstep::grammar

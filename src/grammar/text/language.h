@@ -1,0 +1,46 @@
+// Regular sets of Unicode strings: what a schema can say of a string.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "grammar/machine.h"
+
+namespace lockstep::grammar {
+
+// A deterministic automaton over code points, without surrogates. Copies are cheap. Whatever makes
+// one fails with TooComplex, within milliseconds, if it would be too large.
+class Language {
+ public:
+  static Language any();
+  static Language of(std::span<const std::string> strings);
+  // The strings that hold a match of an ECMA-262 pattern. Fails, naming the construct, on one that
+  // is not regular or not known.
+  static Language matching(std::string_view pattern);
+  // Nothing for a name that is not known. It may leave out rare forms, and never adds one.
+  static std::optional<Language> format(std::string_view name);
+  static Language containing(std::string_view text);
+
+  Language operator&(const Language& other) const;
+  Language operator|(const Language& other) const;
+  Language operator~() const;
+
+  bool empty() const;
+  bool contains(std::string_view text) const;
+
+  // Its strings of `least` to `most` characters, as JSON writes them, the quotes included.
+  Machine as_json(int least, int most) const;
+  // The same in plain UTF-8, and then `closer`, whose first occurrence in the bytes ends them.
+  Machine as_plain(int least, int most, std::string_view closer) const;
+
+ private:
+  struct Automaton;
+  explicit Language(std::shared_ptr<const Automaton> automaton);
+
+  std::shared_ptr<const Automaton> automaton_;
+};
+
+}  // namespace lockstep::grammar
