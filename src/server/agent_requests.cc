@@ -1,4 +1,4 @@
-#include "server/agent_requests.h"
+#include "server/requests.h"
 
 #include <utility>
 
@@ -144,7 +144,7 @@ void refuse_missing_features(const Field& root) {
 
 }  // namespace
 
-ChatRequest read_messages_request(const Field& root, const Service& service) {
+ChatRequest read_messages_request(const Field& root, int vocabulary) {
   const Field choice = root["tool_choice"];
   require_no_client_tools(
       root["tools"], choice, choice ? choice["type"].required() : choice,
@@ -158,19 +158,19 @@ ChatRequest read_messages_request(const Field& root, const Service& service) {
   conversation.continue_last = conversation.messages.back().role == "assistant";
   conversation.thinking = false;
   read_thinking(root, conversation);
-  read_sampling(root, service, request);
+  read_sampling(root, vocabulary, request);
   request.max_tokens = root["max_tokens"].optional_integer(0);
   request.stop_strings = read_stop_strings(root["stop_sequences"]);
   return request;
 }
 
-ChatRequest read_responses_request(const Field& root, const Service& service) {
+ChatRequest read_responses_request(const Field& root, int vocabulary) {
   refuse_missing_features(root);
   ChatRequest request;
   auto& conversation = request.prompt.emplace<Conversation>();
   conversation.messages = read_input(root);
   read_thinking(root, conversation);
-  read_sampling(root, service, request);
+  read_sampling(root, vocabulary, request);
   request.max_tokens = root["max_output_tokens"].optional_integer(1);
   return request;
 }

@@ -2,7 +2,7 @@
 #include <span>
 #include <utility>
 
-#include "server/chat_messages.h"
+#include "server/requests.h"
 #include "server/choices.h"
 #include "server/routes.h"
 
@@ -64,15 +64,6 @@ class MessageWriter final : public ChoiceWriter {
   JsonArray tokens_;
 };
 
-void require_text_output(const Field& root) {
-  constexpr std::string_view kComplaint = "asks for output other than text, which the model lacks";
-  if (const Field audio = root["audio"]) audio.refuse(kComplaint);
-  const Field modalities = root["modalities"];
-  for (size_t index = 0; index < modalities.size(); ++index) {
-    if (!modalities.at(index).is("text")) modalities.refuse(kComplaint);
-  }
-}
-
 std::optional<int> read_top_logprobs(const Field& root) {
   const int count = root["top_logprobs"].optional_integer(0, kMaxTopLogprobs).value_or(0);
   return root["logprobs"].boolean_or(count > 0) ? std::optional(count) : std::nullopt;
@@ -83,12 +74,7 @@ std::optional<int> read_top_logprobs(const Field& root) {
 void chat_completions(const Service& service, Exchange& exchange) {
   const RequestBody body(exchange.body());
   const Field root = body.root();
-  require_text_output(root);
-  ChatRequest request = read_choice_request(root, service);
-  request.prompt = read_chat_conversation(root);
-  const Field limit = root[root["max_completion_tokens"] ? "max_completion_tokens" : "max_tokens"];
-  request.max_tokens = read_token_limit(limit);
-  if (request.max_tokens == 0) limit.refuse("must be 1 or more, or -1 for no limit");
+  ChatRequest request = read_chat_request(root, service.limits.vocabulary);
   const std::optional<int> top_logprobs = read_top_logprobs(root);
   request.top_logprobs = top_logprobs.value_or(0);
 

@@ -177,7 +177,7 @@ void check_room(const Field& root, size_t prompts, int count, size_t most_replie
 
 }  // namespace
 
-ChatRequest read_choice_request(const Field& root, const Service& service) {
+ChatRequest read_choice_request(const Field& root, int vocabulary) {
   require_plain_text(root["response_format"]);
   // vLLM's and llama.cpp's own ways to ask for it.
   for (const char* key : {"structured_outputs", "guided_json", "guided_regex", "guided_choice",
@@ -192,7 +192,7 @@ ChatRequest read_choice_request(const Field& root, const Service& service) {
   }
 
   ChatRequest request;
-  read_sampling(root, service, request);
+  read_sampling(root, vocabulary, request);
   request.stop_strings = read_stop_strings(root["stop"]);
   const Field min_tokens = root["min_tokens"];
   if (min_tokens.optional_integer(0).value_or(0) > 0 && !request.ignore_eos) {

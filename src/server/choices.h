@@ -40,7 +40,7 @@ struct ChoiceFormat {
 };
 
 // All but the prompt and the log-probabilities. Refuses what the server cannot honour.
-ChatRequest read_choice_request(const Field& root, const Service& service);
+ChatRequest read_choice_request(const Field& root, int vocabulary);
 
 // -1 reads as no limit.
 std::optional<int> read_token_limit(const Field& field);

@@ -162,7 +162,7 @@ void completions(const Service& service, Exchange& exchange) {
   if (const Field suffix = root["suffix"]; suffix && !suffix.is("")) {
     suffix.refuse("is not supported: write the model's fill-in-the-middle tokens in the prompt");
   }
-  ChatRequest request = read_choice_request(root, service);
+  ChatRequest request = read_choice_request(root, service.limits.vocabulary);
   const Field limit = root["max_tokens"];
   request.max_tokens = limit ? read_token_limit(limit) : kDefaultMaxTokens;
   const bool echoed = root["echo"].boolean_or(false);

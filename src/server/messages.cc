@@ -1,7 +1,7 @@
 // Anthropic's Messages API.
 #include <utility>
 
-#include "server/agent_requests.h"
+#include "server/requests.h"
 #include "server/api_error.h"
 #include "server/routes.h"
 #include "server/translation.h"
@@ -142,7 +142,7 @@ void messages(const Service& service, Exchange& exchange) {
   const Field root = body.root();
   const bool streamed = root["stream"].boolean_or(false);
   std::vector<PreparedRequest> prepared;
-  prepared.push_back(service.chat.prepare(read_messages_request(root, service)));
+  prepared.push_back(service.chat.prepare(read_messages_request(root, service.limits.vocabulary)));
   const Request& request = prepared.front().request;
   const Heading heading = {model_named(root, service), request.prompt.size(),
                            request.sampling.seed};
@@ -158,7 +158,7 @@ void messages(const Service& service, Exchange& exchange) {
 void count_message_tokens(const Service& service, Exchange& exchange) {
   const RequestBody body(exchange.body());
   const PreparedRequest prepared =
-      service.chat.prepare(read_messages_request(body.root(), service));
+      service.chat.prepare(read_messages_request(body.root(), service.limits.vocabulary));
   const JsonObject count = {{"input_tokens", prepared.request.prompt.size()}};
   exchange.respond(200, kJsonType, count.text());
 }

@@ -1,7 +1,7 @@
 // OpenAI's Responses API.
 #include <utility>
 
-#include "server/agent_requests.h"
+#include "server/requests.h"
 #include "server/api_error.h"
 #include "server/routes.h"
 #include "server/translation.h"
@@ -237,7 +237,7 @@ void responses(const Service& service, Exchange& exchange) {
   const Field root = body.root();
   const bool streamed = root["stream"].boolean_or(false);
   std::vector<PreparedRequest> prepared;
-  prepared.push_back(service.chat.prepare(read_responses_request(root, service)));
+  prepared.push_back(service.chat.prepare(read_responses_request(root, service.limits.vocabulary)));
   Response response(root, service, prepared.front().request);
 
   std::unique_ptr<Replies> replies;

@@ -1,5 +1,5 @@
 // POST /tokenize and /detokenize, under both llama.cpp's names for the fields and vLLM's.
-#include "server/chat_messages.h"
+#include "server/requests.h"
 #include "server/choices.h"
 #include "server/routes.h"
 #include "server/translation.h"

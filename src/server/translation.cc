@@ -90,7 +90,7 @@ void read_openai_part(const Field& part, std::string& text) {
 
 }  // namespace
 
-void read_sampling(const Field& root, const Service& service, ChatRequest& request) {
+void read_sampling(const Field& root, int vocabulary, ChatRequest& request) {
   SamplingOverrides& sampling = request.sampling;
   sampling.temperature = read_float(root["temperature"], 0, 100);
   sampling.top_p = read_float(root["top_p"], 0, 1);
@@ -99,7 +99,7 @@ void read_sampling(const Field& root, const Service& service, ChatRequest& reque
   sampling.repetition_penalty = read_float(root["repetition_penalty"], 0.01, 100);
   sampling.presence_penalty = read_float(root["presence_penalty"], -2, 2);
   sampling.frequency_penalty = read_float(root["frequency_penalty"], -2, 2);
-  sampling.logit_bias = read_logit_bias(root["logit_bias"], service.limits.vocabulary);
+  sampling.logit_bias = read_logit_bias(root["logit_bias"], vocabulary);
   if (const Field seed = root["seed"]) request.seed = seed.bits();
   request.ignore_eos = root["ignore_eos"].boolean_or(false);
 }

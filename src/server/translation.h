@@ -16,7 +16,7 @@ namespace lockstep::server {
 
 // Reads temperature, top_p, top_k, min_p, the three penalties, logit_bias, seed and ignore_eos from
 // the top of a request.
-void read_sampling(const Field& root, const Service& service, ChatRequest& request);
+void read_sampling(const Field& root, int vocabulary, ChatRequest& request);
 
 // One string or an array of them: `stop` or `stop_sequences`.
 std::vector<std::string> read_stop_strings(const Field& field);

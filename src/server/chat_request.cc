@@ -1,5 +1,6 @@
-#include "server/chat_messages.h"
+#include "server/requests.h"
 
+#include "server/choices.h"
 #include "server/translation.h"
 
 namespace lockstep::server {
@@ -16,6 +17,15 @@ Message read_message(const Field& field) {
   message.reasoning = field["reasoning_content"].string_or("");
   if (message.reasoning.empty()) message.reasoning = field["reasoning"].string_or("");
   return message;
+}
+
+void require_text_output(const Field& root) {
+  constexpr std::string_view kComplaint = "asks for output other than text, which the model lacks";
+  if (const Field audio = root["audio"]) audio.refuse(kComplaint);
+  const Field modalities = root["modalities"];
+  for (size_t index = 0; index < modalities.size(); ++index) {
+    if (!modalities.at(index).is("text")) modalities.refuse(kComplaint);
+  }
 }
 
 }  // namespace
@@ -45,6 +55,16 @@ Conversation read_chat_conversation(const Field& root) {
     opened.refuse("may be false only with continue_final_message");
   }
   return conversation;
+}
+
+ChatRequest read_chat_request(const Field& root, int vocabulary) {
+  require_text_output(root);
+  ChatRequest request = read_choice_request(root, vocabulary);
+  request.prompt = read_chat_conversation(root);
+  const Field limit = root[root["max_completion_tokens"] ? "max_completion_tokens" : "max_tokens"];
+  request.max_tokens = read_token_limit(limit);
+  if (request.max_tokens == 0) limit.refuse("must be 1 or more, or -1 for no limit");
+  return request;
 }
 
 }  // namespace lockstep::server
