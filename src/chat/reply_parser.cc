@@ -4,11 +4,6 @@
 #include <utility>
 
 namespace lockstep {
-namespace {
-
-constexpr std::string_view kSpaces = " \t\n\v\f\r";
-
-}  // namespace
 
 std::string_view trimmed(std::string_view text) {
   text = text.substr(0, text.find_last_not_of(kSpaces) + 1);

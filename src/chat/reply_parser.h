@@ -10,14 +10,10 @@
 #include <vector>
 
 #include "chat/reply.h"
+#include "chat/tools/place.h"
 #include "text/utf8.h"
 
 namespace lockstep {
-
-// Each has its first byte only once, so a match that fails can start again at the byte that broke
-// it.
-inline constexpr std::string_view kOpenTag = "<think>";
-inline constexpr std::string_view kCloseTag = "</think>";
 
 // Without the ASCII whitespace at its ends.
 std::string_view trimmed(std::string_view text);
