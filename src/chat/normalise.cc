@@ -1,8 +1,7 @@
 #include "chat/normalise.h"
 
 #include <algorithm>
-#include <array>
-#include <cstdlib>
+#include <map>
 #include <utility>
 
 #include "base/error.h"
@@ -10,9 +9,6 @@
 
 namespace lockstep {
 namespace {
-
-constexpr std::array<std::string_view, 6> kEffortNames = {"minimal", "low",   "medium",
-                                                          "high",    "xhigh", "max"};
 
 bool is_system(const Message& message) {
   return message.role == "system" || message.role == "developer";
@@ -23,6 +19,15 @@ bool is_question(const Message& message) {
   const std::string_view text = trimmed(message.content);
   return message.role == "user" &&
          !(text.starts_with("<tool_response>") && text.ends_with("</tool_response>"));
+}
+
+std::string as_result(std::string_view text) {
+  return fmt::format("<tool_response>\n{}\n</tool_response>", text);
+}
+
+bool in_tool_loop(const Message& message) {
+  return !message.calls.empty() || message.role == "tool" ||
+         (message.role == "user" && !is_question(message));
 }
 
 std::vector<Message> with_one_leading_system(std::span<const Message> messages) {
@@ -40,8 +45,56 @@ std::vector<Message> with_one_leading_system(std::span<const Message> messages) 
   return result;
 }
 
+// A prompt shows no ids, so only its order tells which call a result answers. The results of
+// `calls` change places among themselves; every other message stays.
+void sort_results(const std::vector<ToolCall>& calls, std::span<Message> following) {
+  std::map<std::string_view, size_t> ranks;
+  for (const ToolCall& call : calls) ranks.emplace(call.id, ranks.size());
+  std::vector<std::vector<Message>> by_call(ranks.size());
+  std::vector<Message*> places;
+  for (Message& message : following) {
+    if (message.role == "assistant" || !message.calls.empty()) break;
+    const auto rank = ranks.find(message.call_id);
+    if (message.role != "tool" || rank == ranks.end()) continue;
+    by_call[rank->second].push_back(std::move(message));
+    places.push_back(&message);
+  }
+  auto place = places.begin();
+  for (std::vector<Message>& results : by_call) {
+    for (Message& result : results) **place++ = std::move(result);
+  }
+}
+
+// Results share one turn with each other and with a user's message after them.
+std::vector<Message> with_tool_turns_shown(std::vector<Message> messages,
+                                           const TemplateHabits& habits) {
+  std::vector<Message> result;
+  result.reserve(messages.size());
+  bool after_result = false;
+  for (Message& message : messages) {
+    if (!habits.calls) {
+      for (const ToolCall& call : std::exchange(message.calls, {})) {
+        add_paragraph(
+            message.content,
+            fmt::format("<tool_call>\n{{\"name\": \"{}\", \"arguments\": {}}}\n</tool_call>",
+                        call.name, call.arguments.empty() ? "{}" : call.arguments));
+      }
+    }
+    const bool as_text = message.role == "tool" && !habits.results;
+    if (as_text) message = {"user", as_result(message.content)};
+    if (after_result && message.role == "user") {
+      add_paragraph(result.back().content, message.content);
+    } else {
+      result.push_back(std::move(message));
+    }
+    after_result = as_text;
+  }
+  return result;
+}
+
 // A note shares the turn of the user's message before it or else after it, since some templates
 // insist that the roles alternate. Either way, adding messages changes nothing that came before.
+// Amid calls and results it must not pass for a new question, which would drop their reasoning.
 std::vector<Message> with_system_notes(std::vector<Message> messages,
                                        const TemplateHabits& habits) {
   std::vector<Message> result;
@@ -54,6 +107,11 @@ std::vector<Message> with_system_notes(std::vector<Message> messages,
       if (message.content.empty()) continue;
       message.role = "user";
       message.content = fmt::format("<system-note>\n{}\n</system-note>", message.content);
+      if (habits.question_drops_reasoning && !result.empty() && in_tool_loop(result.back())) {
+        result.push_back({"user", as_result(message.content)});
+        only_notes = false;
+        continue;
+      }
     }
     const bool both_user =
         message.role == "user" && !result.empty() && result.back().role == "user";
@@ -68,13 +126,6 @@ std::vector<Message> with_system_notes(std::vector<Message> messages,
   return result;
 }
 
-bool shows_in_order(const TrialRender& render, const std::vector<Message>& messages) {
-  const std::string prompt = render(messages, "").value_or("");
-  size_t position = 0;
-  for (const Message& message : messages) position = prompt.find(message.content, position);
-  return position != std::string::npos;
-}
-
 }  // namespace
 
 void add_paragraph(std::string& text, std::string_view paragraph) {
@@ -82,44 +133,19 @@ void add_paragraph(std::string& text, std::string_view paragraph) {
   text += paragraph;
 }
 
-TemplateHabits find_habits(const TrialRender& render) {
-  const Message system = {"system", "Trial-system", ""};
-  const Message question = {"user", "Trial-question", ""};
-  const Message answer = {"assistant", "Trial-answer", ""};
-  TemplateHabits habits;
-  habits.leading_system = shows_in_order(render, {system, question});
-  habits.later_system = shows_in_order(render, {question, answer, system, question}) &&
-                        shows_in_order(render, {question, system});
-  habits.needs_question = !shows_in_order(render, {system});
-  for (const std::string_view name : kEffortNames) {
-    if (render({question}, name)) habits.efforts.push_back(name);
-  }
-  return habits;
-}
-
 std::vector<Message> normalise(std::span<const Message> messages, const TemplateHabits& habits) {
-  std::vector<Message> result = with_system_notes(with_one_leading_system(messages), habits);
+  std::vector<Message> result = with_one_leading_system(messages);
+  for (size_t index = 0; index < result.size(); ++index) {
+    if (result[index].calls.size() > 1) {
+      sort_results(result[index].calls, std::span(result).subspan(index + 1));
+    }
+  }
+  result = with_system_notes(with_tool_turns_shown(std::move(result), habits), habits);
   if (result.empty() || (habits.needs_question && std::ranges::none_of(result, is_question))) {
     const bool after_system = !result.empty() && is_system(result.front());
     result.insert(result.begin() + (after_system ? 1 : 0), Message{"user", "", ""});
   }
   return result;
-}
-
-std::string_view effort_name(Effort effort) {
-  return effort == Effort::kLow ? "low" : effort == Effort::kMedium ? "medium" : "high";
-}
-
-std::string_view accepted_effort(std::string_view wanted, const TemplateHabits& habits) {
-  const auto rank = [](std::string_view name) {
-    return std::ranges::find(kEffortNames, name) - kEffortNames.begin();
-  };
-  if (rank(wanted) == std::ssize(kEffortNames)) return wanted;
-  if (habits.efforts.empty()) return {};
-  // Of two that are equally near, the higher.
-  return std::ranges::min(habits.efforts, {}, [&](std::string_view name) {
-    return std::pair(std::abs(rank(name) - rank(wanted)), -rank(name));
-  });
 }
 
 }  // namespace lockstep

@@ -1,10 +1,11 @@
 #include "chat/prompt_template.h"
 
 #include <algorithm>
-#include <array>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "chat/json_reader.h"
+#include "chat/normalise.h"
 #include "chat/reply_parser.h"
 #include "text/template_source.h"
 #include "text/utf8.h"
@@ -12,92 +13,7 @@
 namespace lockstep {
 namespace {
 
-using Json = nlohmann::json;
-using OrderedJson = nlohmann::ordered_json;
-
-// Values are walked recursively, and an ordered object is searched in linear time for each key.
-void check_size(const Json& value, int depth) {
-  constexpr int kMaxDepth = 64;
-  constexpr size_t kMaxMembers = 4096;
-  if (!value.is_structured()) return;
-  if (depth == kMaxDepth) fail("the template variables nest more than {} deep", kMaxDepth);
-  if (value.is_object() && value.size() > kMaxMembers) {
-    fail("an object in the template variables has more than {} members", kMaxMembers);
-  }
-  for (const Json& element : value) check_size(element, depth + 1);
-}
-
-// An ordered object copies all that it holds whenever it grows, so that OrderedJson::parse() copies
-// a deep value several times at each level. This gives an object its full size before its members.
-class OrderedBuilder final : public nlohmann::json_sax<OrderedJson> {
- public:
-  OrderedJson take() { return std::move(open_.front().values.front()); }
-
-  bool null() override { return add(nullptr); }
-  bool boolean(bool value) override { return add(value); }
-  bool number_integer(int64_t value) override { return add(value); }
-  bool number_unsigned(uint64_t value) override { return add(value); }
-  bool number_float(double value, const std::string& /*digits*/) override { return add(value); }
-  bool string(std::string& value) override { return add(std::move(value)); }
-  bool binary(binary_t& /*value*/) override { return false; }
-  bool start_object(size_t /*size*/) override { return open(); }
-  bool start_array(size_t /*size*/) override { return open(); }
-  bool end_array() override { return add(close().values); }
-
-  bool key(std::string& key) override {
-    open_.back().keys.push_back(std::move(key));
-    return true;
-  }
-
-  bool end_object() override {
-    Members members = close();
-    OrderedJson::object_t object;
-    object.reserve(members.keys.size());
-    for (size_t index = 0; index < members.keys.size(); ++index) {
-      object[members.keys[index]] = std::move(members.values[index]);
-    }
-    return add(std::move(object));
-  }
-
-  bool parse_error(size_t /*position*/, const std::string& /*token*/,
-                   const Json::exception& /*error*/) override {
-    return false;
-  }
-
- private:
-  struct Members {
-    std::vector<std::string> keys;
-    OrderedJson::array_t values;
-  };
-
-  bool add(OrderedJson value) {
-    open_.back().values.push_back(std::move(value));
-    return true;
-  }
-
-  bool open() {
-    open_.emplace_back();
-    return true;
-  }
-
-  Members close() {
-    Members members = std::move(open_.back());
-    open_.pop_back();
-    return members;
-  }
-
-  std::vector<Members> open_ = std::vector<Members>(1);  // the first holds the document
-};
-
-OrderedJson parse_variables(std::string_view text) {
-  if (text.empty()) return OrderedJson::object();
-  const Json unordered = Json::parse(text, nullptr, false);
-  if (!unordered.is_object()) fail("the template variables are not a JSON object");
-  check_size(unordered, 0);
-  OrderedBuilder builder;
-  OrderedJson::sax_parse(text, &builder);
-  return builder.take();
-}
+using Json = nlohmann::ordered_json;
 
 void check_messages(const Conversation& conversation) {
   if (conversation.messages.empty()) fail("the conversation has no messages");
@@ -107,27 +23,65 @@ void check_messages(const Conversation& conversation) {
     require_utf8(message.role, fmt::format("the role of message {}", number));
     require_utf8(message.content, fmt::format("the content of message {}", number));
     require_utf8(message.reasoning, fmt::format("the reasoning_content of message {}", number));
+    for (const ToolCall& call : message.calls) {
+      require_utf8(call.name, fmt::format("the name of a call in message {}", number));
+    }
   }
   if (conversation.continue_last && conversation.messages.back().role != "assistant") {
     fail("the last message cannot be continued, since it is not the assistant's");
   }
 }
 
-OrderedJson messages_json(const std::vector<Message>& messages) {
-  OrderedJson list = OrderedJson::array();
-  for (const Message& message : messages) {
-    OrderedJson& entry = list.emplace_back();
-    entry["role"] = message.role;
-    entry["content"] = message.content;
-    if (!message.reasoning.empty()) entry["reasoning_content"] = message.reasoning;
+void check_tools(const TemplateHabits& habits) {
+  if (!habits.tools)
+    fail("the model takes no tools, since its chat template has no place for them");
+  if (habits.call_syntax == CallSyntax::kNone) {
+    fail(
+        "the model takes no tools, since its chat template writes calls in an unknown way: only "
+        "<tool_call> around <function=NAME> or around a JSON object can be read");
+  }
+}
+
+// An ordered object copies its members when it grows, so each of these gets its largest last.
+Json calls_json(const std::vector<ToolCall>& calls) {
+  Json list = Json::array();
+  for (const ToolCall& call : calls) {
+    Json& entry = list.emplace_back(Json{{"id", call.id}, {"type", "function"}});
+    entry["function"]["name"] = call.name;
+    entry["function"]["arguments"] = salvage_object(call.arguments);
   }
   return list;
 }
 
+void add_conversation(Json& data, const std::vector<Message>& messages,
+                      const std::vector<Tool>& tools) {
+  if (!tools.empty()) {
+    Json& definitions = data["tools"] = Json::array();
+    for (const Tool& tool : tools) definitions.push_back(salvage_object(tool.definition));
+  }
+  std::map<std::string_view, std::string_view> called;  // names by id
+  Json& list = data["messages"] = Json::array();
+  for (const Message& message : messages) {
+    Json& entry = list.emplace_back();
+    entry["role"] = message.role;
+    if (!message.call_id.empty()) {
+      entry["tool_call_id"] = message.call_id;
+      const auto name = called.find(message.call_id);
+      if (name != called.end()) entry["name"] = name->second;
+    }
+    entry["content"] = message.content;
+    if (!message.reasoning.empty()) entry["reasoning_content"] = message.reasoning;
+    if (!message.calls.empty()) entry["tool_calls"] = calls_json(message.calls);
+    for (const ToolCall& call : message.calls) called[call.id] = call.name;
+  }
+}
+
 // The conversation's own switches win over its variables.
-OrderedJson template_variables(const Conversation& conversation, const TemplateHabits& habits) {
+Json template_variables(const Conversation& conversation, const TemplateHabits& habits) {
   constexpr const char* kEffort = "reasoning_effort";
-  OrderedJson data = parse_variables(conversation.variables);
+  Json data = conversation.variables.empty()
+                  ? Json::object()
+                  : read_object(conversation.variables, "the template variables");
   if (conversation.thinking) data["enable_thinking"] = *conversation.thinking;
   if (conversation.effort) data[kEffort] = effort_name(*conversation.effort);
   const auto given = data.find(kEffort);
@@ -165,9 +119,7 @@ Message with_reasoning_apart(const Message& message) {
 
 // Writes the start of a reply after the opening of its turn, as the model would have written it.
 // The template cannot do so: it trims the text and closes the turn.
-Reasoning append_reply_start(jinja::Rendered& prompt, const Message& start) {
-  Reasoning state = reasoning_after(prompt.text);
-  const Message reply = state == Reasoning::kNone ? start : with_reasoning_apart(start);
+Reasoning append_reply_start(jinja::Rendered& prompt, Reasoning state, const Message& reply) {
   if (state == Reasoning::kOptional && !reply.reasoning.empty()) {
     prompt.text.append(kOpenTag).append("\n");
     state = Reasoning::kOpen;
@@ -205,10 +157,10 @@ PromptTemplate::PromptTemplate(const Checkpoint& checkpoint, const Tokenizer& to
         "the model takes only raw text, since its chat template cannot be read: {}", error.what());
     return;
   }
-  habits_ = find_habits([this](const std::vector<Message>& messages,
+  habits_ = find_habits([this](const std::vector<Message>& messages, const std::vector<Tool>& tools,
                                std::string_view effort) -> std::optional<std::string> {
-    OrderedJson data;
-    data["messages"] = messages_json(messages);
+    Json data;
+    add_conversation(data, messages, tools);
     data["enable_thinking"] = true;
     if (!effort.empty()) data["reasoning_effort"] = effort;
     try {
@@ -226,26 +178,31 @@ std::string PromptTemplate::named_token(const std::string& name) const {
 
 Prompt PromptTemplate::render(const Conversation& conversation) const {
   check_messages(conversation);
-  const std::span<const Message> history(
-      conversation.messages.data(),
-      conversation.messages.size() - (conversation.continue_last ? 1 : 0));
-  OrderedJson data = template_variables(conversation, habits_);
-  data["messages"] = messages_json(normalise(history, habits_));
+  if (usable() && !conversation.tools.empty()) check_tools(habits_);
+  // A reply that has made its calls is finished.
+  const bool continued = conversation.continue_last && conversation.messages.back().calls.empty();
+  const std::span<const Message> history(conversation.messages.data(),
+                                         conversation.messages.size() - (continued ? 1 : 0));
+  Json data = template_variables(conversation, habits_);
+  add_conversation(data, normalise(history, habits_), conversation.tools);
 
   jinja::Rendered rendered = apply(data);
-  const Reasoning reasoning = conversation.continue_last
-                                  ? append_reply_start(rendered, conversation.messages.back())
-                                  : reasoning_after(rendered.text);
+  Reasoning reasoning = reasoning_after(rendered.text);
+  Message start;
+  if (continued) {
+    const Message& last = conversation.messages.back();
+    start = reasoning == Reasoning::kNone ? last : with_reasoning_apart(last);
+    reasoning = append_reply_start(rendered, reasoning, start);
+  }
   std::vector<Token> tokens = tokenizer_.encode(rendered.text, [&](size_t begin, size_t end) {
     return !covers(rendered.from_data, begin) && !covers(rendered.from_data, end - 1);
   });
-  return {std::move(rendered.text), std::move(tokens), reasoning};
+  return {std::move(rendered.text), std::move(tokens), reasoning, std::move(start.content)};
 }
 
-jinja::Rendered PromptTemplate::apply(const OrderedJson& data) const {
+jinja::Rendered PromptTemplate::apply(const Json& data) const {
   if (!template_) throw Error(why_unusable_);
-  OrderedJson constants = {
-      {"add_generation_prompt", true}, {"tools", nullptr}, {"documents", nullptr}};
+  Json constants = {{"add_generation_prompt", true}, {"tools", nullptr}, {"documents", nullptr}};
   for (const auto& [name, spelling] : named_tokens_) constants[name] = spelling;
   return template_->render(data, constants);
 }

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "chat/normalise.h"
 #include "chat/reply.h"
 #include "chat/request.h"
+#include "chat/template_habits.h"
 #include "formats/checkpoint.h"
 #include "text/jinja/template.h"
 #include "text/tokenizer.h"
@@ -18,6 +18,7 @@ struct Prompt {
   std::string text;
   std::vector<Token> tokens;
   Reasoning reasoning = Reasoning::kNone;  // of the reply that follows
+  std::string answer_start;  // the part of that reply's answer that the prompt holds already
 };
 
 // A model's chat template, and the special tokens that it knows by name.
@@ -27,6 +28,8 @@ class PromptTemplate {
   PromptTemplate(const Checkpoint& checkpoint, const Tokenizer& tokenizer);
 
   bool usable() const { return template_.has_value(); }
+  // With CallSyntax::kNone, render() refuses a conversation that has tools.
+  CallSyntax call_syntax() const { return habits_.call_syntax; }
   // The spelling of a token such as "eos_token". Empty if the model has none.
   std::string named_token(const std::string& name) const;
 

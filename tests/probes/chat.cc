@@ -2,12 +2,14 @@
 //
 //   {"text", "controls"}                   -> {"ids", "decoded"}
 //   {"raw"}                                -> {"ids", "text"}
-//   {"messages", "thinking"?, "variables"?} -> {"ids", "text"}
+//   {"messages", "tools"?, "thinking"?, "continue"?, "variables"?} -> {"ids", "text"} or
+//   {"refusal"}
 //   {"ids"}                                -> {"decoded"}
 #include <exception>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "base/error.h"
 #include "chat/chat_model.h"
 
 namespace lockstep {
@@ -18,9 +20,21 @@ using Json = nlohmann::ordered_json;
 Conversation conversation_of(const Json& request) {
   Conversation conversation;
   for (const Json& message : request.at("messages")) {
-    conversation.messages.push_back(
-        {message.at("role"), message.at("content"), message.value("reasoning_content", "")});
+    std::vector<ToolCall> calls;
+    for (const Json& call : message.value("tool_calls", Json::array())) {
+      const Json& function = call.at("function");
+      const Json& arguments = function.at("arguments");
+      calls.push_back({call.value("id", ""), function.at("name"),
+                       arguments.is_string() ? arguments.get<std::string>() : arguments.dump()});
+    }
+    conversation.messages.push_back({message.at("role"), message.at("content"),
+                                     message.value("reasoning_content", ""), std::move(calls),
+                                     message.value("tool_call_id", "")});
   }
+  for (const Json& tool : request.value("tools", Json::array())) {
+    conversation.tools.push_back({tool.at("function").at("name"), tool.dump()});
+  }
+  conversation.continue_last = request.value("continue", false);
   if (request.contains("thinking")) conversation.thinking = request.at("thinking").get<bool>();
   if (request.contains("variables")) conversation.variables = request.at("variables").dump();
   return conversation;
@@ -37,10 +51,14 @@ Json answer(const ChatModel& model, const Json& request) {
         request.at("controls").get<bool>() ? Controls::kAsTokens : Controls::kAsText);
     return {{"ids", ids}, {"decoded", tokenizer.decode(ids)}};
   }
-  const PreparedRequest prepared = request.contains("raw")
-                                       ? model.prepare({.prompt = RawText{request.at("raw")}})
-                                       : model.prepare({.prompt = conversation_of(request)});
-  return {{"ids", prepared.request.prompt}, {"text", prepared.text}};
+  try {
+    const PreparedRequest prepared = request.contains("raw")
+                                         ? model.prepare({.prompt = RawText{request.at("raw")}})
+                                         : model.prepare({.prompt = conversation_of(request)});
+    return {{"ids", prepared.request.prompt}, {"text", prepared.text}};
+  } catch (const Error& error) {
+    return {{"refusal", error.what()}};
+  }
 }
 
 }  // namespace
