@@ -7,14 +7,13 @@
 #include <tuple>
 
 #include "base/error.h"
+#include "chat/guide/demands.h"
 #include "chat/prompt_template.h"
 #include "chat/reply_listener.h"
 #include "text/utf8.h"
 
 namespace lockstep {
 namespace {
-
-// Every byte of an answer is shown to every stop string, on the engine's thread.
 
 // No one source is complete: Qwen's config names <|endoftext|>, and its GGUF key <|im_end|>.
 std::vector<Token> find_stop_tokens(const Metadata& metadata, const Tokenizer& tokenizer,
@@ -122,6 +121,13 @@ std::vector<Token> encode_raw(const Tokenizer& tokenizer, std::string_view text)
   return tokens;
 }
 
+CallRules call_rules(const Conversation& conversation, const Demands& demands) {
+  if (conversation.tools.empty() || demands.calls == Demands::Calls::kForbidden) return {};
+  return {.tools = std::make_shared<const ToolTypes>(conversation.tools),
+          .single = demands.single,
+          .exact = demands.has_grammar()};
+}
+
 }  // namespace
 
 ChatModel::ChatModel(const Checkpoint& checkpoint)
@@ -143,22 +149,40 @@ PreparedRequest ChatModel::prepare(const ChatRequest& request) const {
   prepared.request.max_tokens = request.max_tokens.value_or(std::numeric_limits<int>::max());
   if (!request.ignore_eos) prepared.request.stop_tokens = stop_tokens_;
   prepared.request.score_prompt = request.score_prompt;
+  Prompt prompt = prompt_for(request);
+  prepared.request.prompt = std::move(prompt.tokens);
+  prepared.text = std::move(prompt.text);
+  prepared.reasoning = prompt.reasoning;
+
+  const Demands demands =
+      demands_of(request, prompt.reasoning, prompt.answer_start, template_->call_syntax());
   bool thinking = true;  // plain continuation wants no presence penalty either
   if (const auto* conversation = std::get_if<Conversation>(&request.prompt)) {
-    Prompt prompt = template_->render(*conversation);
-    prepared.request.prompt = std::move(prompt.tokens);
-    prepared.text = std::move(prompt.text);
-    prepared.reasoning = prompt.reasoning;
+    prepared.calls = call_rules(*conversation, demands);
     thinking = prepared.reasoning == Reasoning::kOptional ? conversation->thinking.value_or(true)
                                                           : prepared.reasoning != Reasoning::kNone;
-  } else if (const auto* raw = std::get_if<RawText>(&request.prompt)) {
-    prepared.request.prompt = encode_raw(tokenizer_, raw->text);
-    prepared.text = raw->text;
-  } else {
-    prepared.request.prompt = std::get<std::vector<Token>>(request.prompt);
   }
   prepared.request.sampling = sampling_for(request, default_sampling(thinking));
   return prepared;
+}
+
+std::vector<Token> ChatModel::prompt_tokens(const ChatRequest& request) const {
+  return prompt_for(request).tokens;
+}
+
+Prompt ChatModel::prompt_for(const ChatRequest& request) const {
+  if (const auto* conversation = std::get_if<Conversation>(&request.prompt)) {
+    check_demands(*conversation);
+    return template_->render(*conversation);
+  }
+  Prompt prompt;
+  if (const auto* raw = std::get_if<RawText>(&request.prompt)) {
+    prompt.text = raw->text;
+    prompt.tokens = encode_raw(tokenizer_, raw->text);
+  } else {
+    prompt.tokens = std::get<std::vector<Token>>(request.prompt);
+  }
+  return prompt;
 }
 
 std::shared_ptr<Listener> ChatModel::listener(const PreparedRequest& prepared,

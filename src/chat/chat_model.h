@@ -6,6 +6,7 @@
 
 #include "chat/reply.h"
 #include "chat/request.h"
+#include "chat/tools/types.h"
 #include "engine/request.h"
 #include "formats/checkpoint.h"
 #include "text/tokenizer.h"
@@ -13,12 +14,14 @@
 namespace lockstep {
 
 class PromptTemplate;
+struct Prompt;
 
 struct PreparedRequest {
   Request request;   // for the engine; its sampling holds the seed
   std::string text;  // the prompt as it was tokenised; empty if it came as tokens
   Reasoning reasoning = Reasoning::kNone;
   std::vector<std::string> stop_strings;
+  CallRules calls;
 };
 
 // All of a model that deals in text: its tokenizer, chat template, stop tokens and recommended
@@ -37,11 +40,15 @@ class ChatModel {
 
   // Fails, naming what is wrong with the request. The engine checks the ranges of numbers.
   PreparedRequest prepare(const ChatRequest& request) const;
+  // The prompt that prepare() would give. It compiles no grammar.
+  std::vector<Token> prompt_tokens(const ChatRequest& request) const;
 
   // What to submit with prepared.request. This object must outlive it.
   std::shared_ptr<Listener> listener(const PreparedRequest& prepared, ReplyEvents events) const;
 
  private:
+  Prompt prompt_for(const ChatRequest& request) const;
+
   Tokenizer tokenizer_;
   std::unique_ptr<const PromptTemplate> template_;
   std::vector<Token> stop_tokens_;

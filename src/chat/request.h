@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "base/error.h"
 #include "base/numbers.h"
 #include "ops/sampler.h"
 
@@ -87,6 +88,12 @@ struct ChatRequest {
   bool ignore_eos = false;  // no token ends the reply, so that a benchmark can force its length
   int top_logprobs = 0;
   bool score_prompt = false;
+};
+
+// ChatRequest::schema cannot be enforced. The message says why, without naming the field.
+class BadSchema : public Error {
+ public:
+  using Error::Error;
 };
 
 }  // namespace lockstep
