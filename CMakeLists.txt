@@ -12,6 +12,7 @@ endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 option(LOCKSTEP_TESTS "Build the tests and the kernel benchmarks" ON)
+option(LOCKSTEP_FUZZ "Build nothing but the fuzzers, which need Clang" OFF)
 option(LOCKSTEP_WERROR "Treat warnings as errors" OFF)
 set(LOCKSTEP_SANITIZE "" CACHE STRING "Sanitizers for test_sanitized, such as address,undefined")
 
@@ -19,12 +20,19 @@ include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 include(cmake/modules.cmake)
 
+if(LOCKSTEP_FUZZ)
+  include(cmake/fuzz.cmake)
+  add_subdirectory(tests/fuzz)
+  return()
+endif()
+
 # Each folder is one target, and may use only those above it.
 lockstep_module(base PUBLIC fmt::fmt Threads::Threads PRIVATE spdlog::spdlog PkgConfig::xxhash)
 lockstep_module(formats PUBLIC lockstep_base PRIVATE OpenSSL::Crypto nlohmann_json::nlohmann_json)
 lockstep_module(text PUBLIC lockstep_formats nlohmann_json::nlohmann_json
                 PRIVATE PkgConfig::pcre2 PkgConfig::utf8proc)
-lockstep_module(grammar PUBLIC lockstep_base PRIVATE nlohmann_json::nlohmann_json)
+lockstep_module(grammar PUBLIC lockstep_base
+                PRIVATE nlohmann_json::nlohmann_json PkgConfig::utf8proc)
 lockstep_module(ops PUBLIC lockstep_formats)
 lockstep_module(backends/cpu PUBLIC lockstep_ops PRIVATE PkgConfig::hwy)
 add_subdirectory(src/sidecar)
@@ -36,11 +44,12 @@ lockstep_module(chat PUBLIC lockstep_engine lockstep_text lockstep_grammar)
 lockstep_module(hub PUBLIC lockstep_base
                 PRIVATE CURL::libcurl OpenSSL::Crypto nlohmann_json::nlohmann_json)
 lockstep_module(server PUBLIC lockstep_chat PRIVATE Boost::headers OpenSSL::Crypto)
+lockstep_module(tasks PUBLIC lockstep_server)
 
 lockstep_sources(cli_sources src/cli)
 add_executable(lockstep ${cli_sources})
 target_compile_definitions(lockstep PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
-target_link_libraries(lockstep PRIVATE lockstep_server lockstep_convert lockstep_hub lockstep_cpu
+target_link_libraries(lockstep PRIVATE lockstep_tasks lockstep_convert lockstep_hub lockstep_cpu
                       lockstep_cuda CLI11::CLI11 CURL::libcurl tomlplusplus::tomlplusplus
                       PkgConfig::edit)
 

@@ -59,6 +59,7 @@ if(LOCKSTEP_SANITIZE)
 endif()
 
 # Small programs through which the Python tests compare a part with its outside oracle.
+add_library(lockstep_language ALIAS lockstep_grammar)
 file(GLOB probes CONFIGURE_DEPENDS probes/*.cc)
 foreach(probe IN LISTS probes)
   cmake_path(GET probe STEM name)

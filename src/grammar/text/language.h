@@ -10,6 +10,9 @@
 #include "grammar/machine.h"
 
 namespace lockstep::grammar {
+namespace text {
+struct Automaton;
+}
 
 // A deterministic automaton over code points, without surrogates. Copies are cheap. Whatever makes
 // one fails with TooComplex, within milliseconds, if it would be too large.
@@ -18,7 +21,7 @@ class Language {
   static Language any();
   static Language of(std::span<const std::string> strings);
   // The strings that hold a match of an ECMA-262 pattern. Fails, naming the construct, on one that
-  // is not regular or not known.
+  // is not regular or not known. Lookahead is known only straight after a leading ^.
   static Language matching(std::string_view pattern);
   // Nothing for a name that is not known. It may leave out rare forms, and never adds one.
   static std::optional<Language> format(std::string_view name);
@@ -34,13 +37,13 @@ class Language {
   // Its strings of `least` to `most` characters, as JSON writes them, the quotes included.
   Machine as_json(int least, int most) const;
   // The same in plain UTF-8, and then `closer`, whose first occurrence in the bytes ends them.
+  // The closer is ASCII, and its first byte does not come again in it.
   Machine as_plain(int least, int most, std::string_view closer) const;
 
  private:
-  struct Automaton;
-  explicit Language(std::shared_ptr<const Automaton> automaton);
+  explicit Language(text::Automaton automaton);
 
-  std::shared_ptr<const Automaton> automaton_;
+  std::shared_ptr<const text::Automaton> automaton_;
 };
 
 }  // namespace lockstep::grammar

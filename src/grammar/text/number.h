@@ -1,7 +1,6 @@
 // The JSON spellings of a set of numbers.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,7 +23,15 @@ struct NumberSet {
 };
 
 // Whatever it accepts is in the set, also once it is read as a double. Fails with TooComplex on a
-// divisor that it cannot follow.
+// divisor that it cannot follow: a large one, or one such as 0.01, whose multiples a validator that
+// divides doubles does not all recognise. Left out, of the spellings and of the set:
+// - over 20 digits after the point, or before it unless a bound has as many; with a divisor, over
+// 15
+//   that matter, and exponents;
+// - a point or an exponent, in a set of integers;
+// - an exponent after anything but one digit from 1 to 9 and its fraction, as in 10e2 or 0e0;
+// - what is out of a double's range, or within a double's step of an exclusive bound;
+// - in a set without integers, what is within 15 digits of one.
 Machine number_machine(const NumberSet& set);
 
 }  // namespace lockstep::grammar

@@ -1,0 +1,144 @@
+#include "grammar/text/language.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <tuple>
+#include <utility>
+
+#include "grammar/grammar.h"
+#include "grammar/text/characters.h"
+#include "grammar/text/lengths.h"
+#include "grammar/text/search.h"
+#include "grammar/text/spelling.h"
+
+namespace lockstep::grammar {
+namespace {
+
+using text::Automaton;
+using text::Budget;
+using text::Edges;
+using text::kNowhere;
+
+constexpr size_t kMostListedBytes = 250'000;
+
+std::u32string characters_of(std::string_view bytes) {
+  std::optional<std::u32string> characters = text::decoded(bytes);
+  if (!characters) fail("a string is not UTF-8");
+  return std::move(*characters);
+}
+
+// The strings that do not hold the closer, each followed by it.
+Automaton closed(const Automaton& content, std::string_view closer, Budget& budget) {
+  // The content's state if all so far is content; how much of the closer came last; and whether the
+  // content was whole before that.
+  using Key = std::tuple<int, size_t, bool>;
+  return text::explore(Key{content.start(), 0, false}, budget, [&](const Key& key, auto go) {
+    const int state = std::get<0>(key);
+    const size_t seen = std::get<1>(key);
+    const bool whole = std::get<2>(key);
+    if (seen == closer.size()) return whole;
+    Edges marks{{closer[0], closer[0], 1}};
+    if (seen > 0) marks.push_back({closer[seen], closer[seen], static_cast<int>(seen) + 1});
+    std::ranges::sort(marks);
+    text::overlay(content.edges(state), marks, [&](int first, int last, int next, int mark) {
+      const bool may_close = mark == 1 ? content.accepts(state) : mark > 1 && whole;
+      if (next != kNowhere || may_close) go(first, last, {next, std::max(mark, 0), may_close});
+    });
+    return false;
+  });
+}
+
+Machine spelled(const Automaton& automaton, int least, int most,
+                Machine (*spell)(const Automaton&)) {
+  if (least > most) return {};
+  if (!text::countable(automaton, least, most)) {
+    Budget budget;
+    return spell(text::of_length(automaton, least, most, budget));
+  }
+  Machine machine = spell(automaton);
+  machine.least = least;
+  machine.most = most;
+  return machine;
+}
+
+}  // namespace
+
+Language::Language(Automaton automaton)
+    : automaton_(std::make_shared<const Automaton>(std::move(automaton))) {}
+
+Language Language::any() { return Language(text::everything()); }
+
+Language Language::of(std::span<const std::string> strings) {
+  size_t bytes = 0;
+  for (const std::string& string : strings) bytes += string.size() + 1;
+  if (bytes > kMostListedBytes) {
+    throw TooComplex(fmt::format("its strings take more than {} bytes", kMostListedBytes));
+  }
+  std::vector<std::string_view> sorted(strings.begin(), strings.end());
+  std::ranges::sort(sorted);  // by code points too, so a trie grows only at its last edges
+  Automaton trie{{{}}};
+  for (const std::string_view string : sorted) {
+    int state = 0;
+    for (const int c : characters_of(string)) {
+      if (trie.next(state, c) == kNowhere) {
+        trie.states[state].edges.push_back({c, c, static_cast<int>(trie.states.size())});
+        trie.states.emplace_back();
+      }
+      state = trie.states[state].edges.back().target;
+    }
+    trie.states[state].accepts = true;
+  }
+  return Language(text::minimised(trie));
+}
+
+Language Language::matching(std::string_view pattern) {
+  Budget budget;
+  return Language(text::search_for(pattern, budget));
+}
+
+Language Language::containing(std::string_view text) {
+  std::string pattern;
+  for (const uint32_t c : characters_of(text)) pattern += fmt::format("\\u{{{:x}}}", c);
+  return matching(pattern);
+}
+
+Language Language::operator&(const Language& other) const {
+  Budget budget;
+  return Language(text::both(*automaton_, *other.automaton_, budget));
+}
+
+Language Language::operator|(const Language& other) const {
+  Budget budget;
+  return Language(text::either(*automaton_, *other.automaton_, budget));
+}
+
+Language Language::operator~() const {
+  Budget budget;
+  return Language(text::without(text::everything(), *automaton_, budget));
+}
+
+bool Language::empty() const { return automaton_->states.empty(); }
+
+bool Language::contains(std::string_view text) const {
+  const std::optional<std::u32string> characters = text::decoded(text);
+  if (!characters) return false;
+  int state = automaton_->start();
+  for (const int c : *characters) state = automaton_->next(state, c);
+  return automaton_->accepts(state);
+}
+
+Machine Language::as_json(int least, int most) const {
+  return spelled(*automaton_, least, most, text::in_json);
+}
+
+Machine Language::as_plain(int least, int most, std::string_view closer) const {
+  // What begins as the closer may turn out to be content, so the closer is counted with it.
+  const auto with_closer = [&](int64_t length) {
+    return static_cast<int>(std::min<int64_t>(length + std::ssize(closer), kUnbounded));
+  };
+  Budget budget;
+  return spelled(closed(*automaton_, closer, budget), least == 0 ? 0 : with_closer(least),
+                 with_closer(most), text::in_utf8);
+}
+
+}  // namespace lockstep::grammar
