@@ -41,11 +41,14 @@ class Builder {
   Node optional(Node item) { return choice({item, literal("")}); }
 
   // A rule may be used before it is defined, and within itself, though not before its first byte.
+  // Until then it accepts nothing.
   Node declare();
   void define(Node rule, Node body);
 
-  // Leaves out the parts that accept nothing. Null if the root is one.
+  // Leaves out the parts that accept nothing. Null if the root is one. It looks only at what the
+  // root reaches, and the builder may be used further.
   std::shared_ptr<const Grammar> finish(Node root);
+  bool empty(Node node) { return finish(node) == nullptr; }
 
  private:
   struct Parts;

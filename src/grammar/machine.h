@@ -17,17 +17,22 @@ struct Machine {
     uint8_t last = 0;
     bool counts = false;  // it begins a character
     int target = 0;
+
+    bool operator==(const Edge&) const = default;
   };
   struct State {
     std::vector<Edge> edges;  // in order, and apart
     bool accepts = false;
+
+    bool operator==(const State&) const = default;
   };
 
   std::vector<State> states;
-  // The counting edges of an accepted path. With a `least` above zero, every state that accepts
-  // must be able to go on for any further count, so that no path is left too short.
+  // The counting edges of an accepted path. A matcher takes no byte after which they cannot be met.
   int least = 0;
   int most = kUnbounded;
+
+  bool operator==(const Machine&) const = default;
 };
 
 }  // namespace lockstep::grammar

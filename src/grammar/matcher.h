@@ -35,6 +35,7 @@ class Matcher {
 
   // No other state will be used again, so their memory may go. Use the result in its place.
   State settle(State state);
+  size_t bytes_held() const;
 
  private:
   struct Parts;
