@@ -1,10 +1,12 @@
 // POST /v1/chat/completions
 #include <span>
 #include <utility>
+#include <vector>
 
-#include "server/requests.h"
 #include "server/choices.h"
+#include "server/requests.h"
 #include "server/routes.h"
+#include "server/translation.h"
 
 namespace lockstep::server {
 namespace {
@@ -23,6 +25,11 @@ class MessageWriter final : public ChoiceWriter {
   void add(const ReplyEvent& event) override {
     if (event.kind == ReplyEvent::Kind::kReasoning) reasoning_ += event.text;
     if (event.kind == ReplyEvent::Kind::kAnswer) answer_ += event.text;
+    if (event.kind == ReplyEvent::Kind::kCall) calls_.push_back({calls_begun_++, event.text});
+    if (event.kind == ReplyEvent::Kind::kArguments) {
+      if (calls_.empty()) calls_.push_back({calls_begun_ - 1});
+      calls_.back().arguments += event.text;
+    }
     if (event.kind == ReplyEvent::Kind::kToken && top_logprobs_) add_token(event.draw);
   }
 
@@ -31,7 +38,12 @@ class MessageWriter final : public ChoiceWriter {
     JsonObject message;
     if (first) message.add("role", "assistant");
     if (!reasoning_.empty()) message.add("reasoning_content", std::exchange(reasoning_, {}));
-    if (first || !answer_.empty()) message.add("content", std::exchange(answer_, {}));
+    if (!answer_.empty()) {
+      message.add("content", std::exchange(answer_, {}));
+    } else if (first) {
+      message.add("content", calls_.empty() ? Json("") : Json());
+    }
+    if (!calls_.empty()) message.add("tool_calls", take_calls(streamed));
 
     Json logprobs;
     if (!tokens_.empty()) {
@@ -41,6 +53,28 @@ class MessageWriter final : public ChoiceWriter {
   }
 
  private:
+  // What is new of a call. Only its first delta has the name, since some clients join repeats.
+  struct CallDelta {
+    int index = 0;
+    std::optional<std::string> name;
+    std::string arguments;
+  };
+
+  JsonArray take_calls(bool streamed) {
+    JsonArray taken;
+    for (const CallDelta& delta : std::exchange(calls_, {})) {
+      JsonObject call;
+      JsonObject function;
+      if (streamed) call.add("index", delta.index);
+      if (delta.name) {
+        call.add("id", fresh_id("call_")).add("type", "function");
+        function.add("name", delta.name);
+      }
+      taken.add(call.add("function", function.add("arguments", delta.arguments)));
+    }
+    return taken;
+  }
+
   JsonObject scored(Token token, float logprob) const {
     const std::string_view bytes = tokenizer_.bytes(token);
     return {{"token", token_label(bytes)},
@@ -61,6 +95,8 @@ class MessageWriter final : public ChoiceWriter {
   bool taken_ = false;
   std::string reasoning_;
   std::string answer_;
+  std::vector<CallDelta> calls_;
+  int calls_begun_ = 0;
   JsonArray tokens_;
 };
 
@@ -79,7 +115,7 @@ void chat_completions(const Service& service, Exchange& exchange) {
   request.top_logprobs = top_logprobs.value_or(0);
 
   std::vector<ChoicePrompt> prompts(1);
-  prompts[0].prepared = service.chat.prepare(request);
+  prompts[0].prepared = prepare(service, request, root["response_format"]);
   prompts[0].new_writer = [&] {
     return std::make_unique<MessageWriter>(service.chat.tokenizer(), top_logprobs);
   };

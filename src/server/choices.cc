@@ -14,8 +14,9 @@ struct Choice {
   std::optional<ReplyEnd> end;
 };
 
-const char* finish_name(FinishReason reason) {
-  return reason == FinishReason::kLength || reason == FinishReason::kContext ? "length" : "stop";
+const char* finish_name(const ReplyEnd& end) {
+  if (is_cut(end)) return "length";
+  return end.calls > 0 ? "tool_calls" : "stop";
 }
 
 class Response {
@@ -56,7 +57,7 @@ class Response {
       const Choice& choice = choices_[index];
       JsonObject object = choice.writer->take(streamed_);
       object.add("index", index);
-      object.add("finish_reason", choice.end ? Json(finish_name(choice.end->reason)) : Json());
+      object.add("finish_reason", choice.end ? Json(finish_name(*choice.end)) : Json());
       if (!one_seed_) object.add("seed", choice.seed);
       taken.add(object);
     }
@@ -178,11 +179,11 @@ void check_room(const Field& root, size_t prompts, int count, size_t most_replie
 }  // namespace
 
 ChatRequest read_choice_request(const Field& root, int vocabulary) {
-  require_plain_text(root["response_format"]);
-  // vLLM's and llama.cpp's own ways to ask for it.
+  // vLLM's and llama.cpp's own ways to ask for structured output.
   for (const char* key : {"structured_outputs", "guided_json", "guided_regex", "guided_choice",
                           "guided_grammar", "json_schema", "grammar"}) {
-    if (const Field field = root[key]; field && !field.is("")) refuse_structured_output(field);
+    const Field field = root[key];
+    if (field && !field.is("")) field.refuse("is not supported: use response_format");
   }
   if (const Field field = root["prompt_logprobs"]) {
     field.refuse("is not supported: /v1/completions scores a prompt with echo and logprobs");
@@ -193,17 +194,13 @@ ChatRequest read_choice_request(const Field& root, int vocabulary) {
 
   ChatRequest request;
   read_sampling(root, vocabulary, request);
+  request.schema = read_format(root["response_format"]);
   request.stop_strings = read_stop_strings(root["stop"]);
   const Field min_tokens = root["min_tokens"];
   if (min_tokens.optional_integer(0).value_or(0) > 0 && !request.ignore_eos) {
     min_tokens.refuse("is not supported: ignore_eos forces a reply's length");
   }
   return request;
-}
-
-std::optional<int> read_token_limit(const Field& field) {
-  const std::optional<int> limit = field.optional_integer(-1);
-  return limit == -1 ? std::nullopt : limit;
 }
 
 void respond_with_choices(const Service& service, Exchange& exchange, const Field& root,

@@ -42,9 +42,6 @@ struct ChoiceFormat {
 // All but the prompt and the log-probabilities. Refuses what the server cannot honour.
 ChatRequest read_choice_request(const Field& root, int vocabulary);
 
-// -1 reads as no limit.
-std::optional<int> read_token_limit(const Field& field);
-
 // Generates `n` choices for each prompt, and responds with them, streamed or not.
 void respond_with_choices(const Service& service, Exchange& exchange, const Field& root,
                           const ChoiceFormat& format, std::vector<ChoicePrompt> prompts);

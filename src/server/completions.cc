@@ -131,7 +131,8 @@ std::vector<Field> list_prompts(const Field& field) {
   return field.elements();
 }
 
-PreparedRequest prepare_prompt(const Service& service, const Field& prompt, ChatRequest& request) {
+PreparedRequest prepare_prompt(const Service& service, const Field& root, const Field& prompt,
+                               ChatRequest& request) {
   if (prompt.is_string()) {
     request.prompt = RawText{prompt.string()};
   } else if (prompt.is_array()) {
@@ -139,7 +140,7 @@ PreparedRequest prepare_prompt(const Service& service, const Field& prompt, Chat
   } else {
     prompt.refuse("must be a string or an array of token ids");
   }
-  PreparedRequest prepared = service.chat.prepare(request);
+  PreparedRequest prepared = prepare(service, request, root["response_format"]);
   if (prepared.request.prompt.empty()) prompt.refuse("must not be empty");
   check_request(prepared.request, service.limits);  // before it is echoed, or the next is read
   return prepared;
@@ -174,7 +175,7 @@ void completions(const Service& service, Exchange& exchange) {
   std::vector<ChoicePrompt> prompts;
   for (const Field& field : list_prompts(root["prompt"])) {
     ChoicePrompt& prompt = prompts.emplace_back();
-    prompt.prepared = prepare_prompt(service, field, request);
+    prompt.prepared = prepare_prompt(service, root, field, request);
     std::optional<Echo> echo;
     if (echoed) echo = echo_of(tokenizer, field, prompt.prepared.request.prompt);
     prompt.new_writer = [&, echo = std::move(echo)] {

@@ -38,6 +38,13 @@ class Json {
   template <class Value>
   Json(const std::optional<Value>& value) : Json(value ? Json(*value) : Json()) {}
 
+  // Text that is JSON already.
+  static Json verbatim(std::string text) {
+    Json json;
+    json.text_ = std::move(text);
+    return json;
+  }
+
   const std::string& text() const { return text_; }
 
  private:

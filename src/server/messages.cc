@@ -1,8 +1,8 @@
 // Anthropic's Messages API.
 #include <utility>
 
-#include "server/requests.h"
 #include "server/api_error.h"
+#include "server/requests.h"
 #include "server/routes.h"
 #include "server/translation.h"
 
@@ -29,16 +29,17 @@ JsonObject usage(const Heading& heading, const ReplyEnd& end) {
           {"output_tokens_details", JsonObject{{"thinking_tokens", end.reasoning_tokens}}}};
 }
 
-std::string_view stop_reason(FinishReason reason) {
-  if (reason == FinishReason::kStopString) return "stop_sequence";
-  if (reason == FinishReason::kLength) return "max_tokens";
-  return reason == FinishReason::kContext ? "model_context_window_exceeded" : "end_turn";
+std::string_view stop_reason(const ReplyEnd& end) {
+  if (end.reason == FinishReason::kContext) return "model_context_window_exceeded";
+  if (is_cut(end)) return "max_tokens";
+  if (end.calls > 0) return "tool_use";
+  return end.reason == FinishReason::kStopString ? "stop_sequence" : "end_turn";
 }
 
 // `end` is null while the reply goes on.
 JsonObject with_stop(JsonObject object, const ReplyEnd* end) {
-  const bool matched = end != nullptr && end->reason == FinishReason::kStopString;
-  object.add("stop_reason", end != nullptr ? Json(stop_reason(end->reason)) : Json());
+  const bool matched = end != nullptr && stop_reason(*end) == "stop_sequence";
+  object.add("stop_reason", end != nullptr ? Json(stop_reason(*end)) : Json());
   object.add("stop_sequence", matched ? Json(end->stop_string) : Json());
   return object;
 }
@@ -62,10 +63,26 @@ JsonObject thinking_block(std::string_view text, std::string_view signature) {
 
 JsonObject text_block(std::string_view text) { return {{"type", "text"}, {"text", text}}; }
 
+JsonObject call_block(std::string_view name, std::string input) {
+  return {{"type", "tool_use"},
+          {"id", fresh_id("toolu_")},
+          {"name", name},
+          {"input", Json::verbatim(std::move(input))}};
+}
+
 JsonObject whole_message(const Heading& heading, const Reply& reply) {
   JsonArray content;
-  if (!reply.reasoning.empty()) content.add(thinking_block(reply.reasoning, kSignature));
-  if (!reply.answer.empty()) content.add(text_block(reply.answer));
+  for (const Reply::Part& part : reply.parts) {
+    if (part.kind == Kind::kReasoning) {
+      content.add(thinking_block(part.text, kSignature));
+    } else if (part.kind == Kind::kAnswer) {
+      content.add(text_block(part.text));
+    } else {
+      // An input must be an object, and to close a cut one would be a guess.
+      const bool cut = reply.end.call_cut && &part == &reply.parts.back();
+      content.add(call_block(part.name, cut ? "{}" : part.text));
+    }
+  }
   return message(heading, content, &reply.end);
 }
 
@@ -87,11 +104,15 @@ class MessageStream {
  private:
   void take(const ReplyEvent& event) {
     if (event.kind == Kind::kReasoning) {
-      enter_block(event.kind);
+      if (open_block_ != event.kind) open_block(event.kind, thinking_block("", ""));
       send_delta({{"type", "thinking_delta"}, {"thinking", event.text}});
     } else if (event.kind == Kind::kAnswer) {
-      enter_block(event.kind);
+      if (open_block_ != event.kind) open_block(event.kind, text_block(""));
       send_delta({{"type", "text_delta"}, {"text", event.text}});
+    } else if (event.kind == Kind::kCall) {
+      open_block(event.kind, call_block(event.text, "{}"));
+    } else if (event.kind == Kind::kArguments) {
+      send_delta({{"type", "input_json_delta"}, {"partial_json", event.text}});
     } else if (event.kind == Kind::kEnd) {
       close_block();
       send("message_delta", {{"delta", with_stop({}, &event.end)},
@@ -103,11 +124,9 @@ class MessageStream {
     }
   }
 
-  void enter_block(Kind kind) {
-    if (open_block_ == kind) return;
+  void open_block(Kind kind, const JsonObject& empty) {
     close_block();
     open_block_ = kind;
-    const JsonObject empty = kind == Kind::kReasoning ? thinking_block("", "") : text_block("");
     send("content_block_start", {{"index", index_}, {"content_block", empty}});
   }
 
@@ -142,7 +161,8 @@ void messages(const Service& service, Exchange& exchange) {
   const Field root = body.root();
   const bool streamed = root["stream"].boolean_or(false);
   std::vector<PreparedRequest> prepared;
-  prepared.push_back(service.chat.prepare(read_messages_request(root, service.limits.vocabulary)));
+  prepared.push_back(prepare(service, read_messages_request(root, service.limits.vocabulary),
+                             messages_format(root)));
   const Request& request = prepared.front().request;
   const Heading heading = {model_named(root, service), request.prompt.size(),
                            request.sampling.seed};
@@ -151,15 +171,14 @@ void messages(const Service& service, Exchange& exchange) {
   if (streamed) {
     MessageStream(exchange, heading).write(*replies);
   } else {
-    exchange.respond(200, kJsonType, whole_message(heading, replies->collect().front()).text());
+    exchange.respond(200, kJsonType, whole_message(heading, replies->collect()).text());
   }
 }
 
 void count_message_tokens(const Service& service, Exchange& exchange) {
   const RequestBody body(exchange.body());
-  const PreparedRequest prepared =
-      service.chat.prepare(read_messages_request(body.root(), service.limits.vocabulary));
-  const JsonObject count = {{"input_tokens", prepared.request.prompt.size()}};
+  const ChatRequest request = read_messages_request(body.root(), service.limits.vocabulary);
+  const JsonObject count = {{"input_tokens", service.chat.prompt_tokens(request).size()}};
   exchange.respond(200, kJsonType, count.text());
 }
 

@@ -4,18 +4,26 @@
 
 namespace lockstep::server {
 
-std::vector<Reply> Replies::collect() {
+bool is_cut(const ReplyEnd& end) {
+  return end.call_cut || end.reason == FinishReason::kLength ||
+         end.reason == FinishReason::kContext;
+}
+
+Reply Replies::collect() {
   using Kind = ReplyEvent::Kind;
-  std::vector<Reply> replies;
+  Reply reply;
+  std::vector<Reply::Part>& parts = reply.parts;
   while (std::optional<ReplyEvent> event = next()) {
-    if (std::cmp_greater_equal(event->reply, replies.size())) replies.resize(event->reply + 1);
-    Reply& reply = replies[event->reply];
     switch (event->kind) {
       case Kind::kReasoning:
-        reply.reasoning += event->text;
-        break;
       case Kind::kAnswer:
-        reply.answer += event->text;
+        if (parts.empty() || parts.back().kind != event->kind) parts.push_back({event->kind});
+        [[fallthrough]];
+      case Kind::kArguments:
+        parts.back().text += event->text;
+        break;
+      case Kind::kCall:
+        parts.push_back({Kind::kCall, std::move(event->text)});
         break;
       case Kind::kEnd:
         reply.end = std::move(event->end);
@@ -26,7 +34,7 @@ std::vector<Reply> Replies::collect() {
         break;
     }
   }
-  return replies;
+  return reply;
 }
 
 }  // namespace lockstep::server

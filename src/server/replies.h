@@ -12,19 +12,37 @@ namespace lockstep::server {
 
 // One of ReplyEvents' calls, or the lack of any text for a few seconds.
 struct ReplyEvent {
-  enum class Kind { kPromptToken, kToken, kReasoning, kAnswer, kEnd, kKeepAlive };
+  enum class Kind {
+    kPromptToken,
+    kToken,
+    kReasoning,
+    kAnswer,
+    kCall,
+    kArguments,
+    kEnd,
+    kKeepAlive
+  };
 
   Kind kind = Kind::kKeepAlive;
   int reply = 0;     // its index among the prepared requests
   Draw draw;         // kPromptToken, kToken
-  std::string text;  // kReasoning, kAnswer
+  std::string text;  // kReasoning, kAnswer, kArguments; the name of a kCall
   ReplyEnd end;      // kEnd. The reason is never kCancelled or kFailed
 };
 
-// A reply's whole text, and its end.
+// Whether a reply stopped short. One that ends inside a call did, whatever ended it: no client
+// may take that call for whole.
+bool is_cut(const ReplyEnd& end);
+
+// A whole reply.
 struct Reply {
-  std::string reasoning;
-  std::string answer;
+  struct Part {
+    ReplyEvent::Kind kind;  // kReasoning, kAnswer or kCall
+    std::string name;       // of a call
+    std::string text;       // or its arguments
+  };
+
+  std::vector<Part> parts;
   ReplyEnd end;
 };
 
@@ -37,8 +55,8 @@ class Replies {
   // or an ApiError of status 500 if the engine failed a reply.
   virtual std::optional<ReplyEvent> next() = 0;
 
-  // Waits until every reply has ended.
-  std::vector<Reply> collect();
+  // Waits until the reply has ended. There must be only one.
+  Reply collect();
 };
 
 }  // namespace lockstep::server

@@ -17,5 +17,7 @@ ChatRequest read_responses_request(const Field& root, int vocabulary);
 
 // Anthropic's Messages.
 ChatRequest read_messages_request(const Field& root, int vocabulary);
+// Where it has the format of the answer: output_config.format, or the older output_format.
+Field messages_format(const Field& root);
 
 }  // namespace lockstep::server

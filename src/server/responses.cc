@@ -1,8 +1,10 @@
 // OpenAI's Responses API.
 #include <utility>
 
-#include "server/requests.h"
 #include "server/api_error.h"
+#include "server/requests.h"
+#include "server/response_item.h"
+#include "server/responses_tools.h"
 #include "server/routes.h"
 #include "server/translation.h"
 
@@ -14,55 +16,26 @@ double as_typed(float value) { return std::stod(fmt::format("{}", value)); }
 
 using Kind = ReplyEvent::Kind;
 
-constexpr std::string_view kInProgress = "in_progress";
-constexpr std::string_view kCompleted = "completed";
-constexpr std::string_view kIncomplete = "incomplete";
-
 std::string_view status_after(const ReplyEnd& end) {
-  const bool cut = end.reason == FinishReason::kLength || end.reason == FinishReason::kContext;
-  return cut ? kIncomplete : kCompleted;
+  return is_cut(end) ? kIncomplete : kCompleted;
 }
 
-// The reasoning or the answer.
-struct Item {
-  JsonObject content_part() const {
-    if (reasoning) return {{"type", "reasoning_text"}, {"text", text}};
-    return {{"type", "output_text"},
-            {"text", text},
-            {"annotations", JsonArray()},
-            {"logprobs", JsonArray()}};
-  }
-
-  JsonObject summary_part() const { return {{"type", "summary_text"}, {"text", text}}; }
-
-  // It has no parts until it has text.
-  JsonObject json() const {
-    JsonArray content;
-    JsonArray summary;
-    if (!text.empty()) content.add(content_part());
-    if (!text.empty() && summarised) summary.add(summary_part());
-    JsonObject item = {{"id", id},
-                       {"type", reasoning ? "reasoning" : "message"},
-                       {"status", status},
-                       {"content", content}};
-    return reasoning ? item.add("summary", summary) : item.add("role", "assistant");
-  }
-
-  std::string id;
-  bool reasoning = false;
-  bool summarised = false;  // Codex shows only the summary, so the reasoning is its own summary
-  std::string text;
-  std::string_view status = kInProgress;
-};
+JsonObject text_settings(const Field& text) {
+  const Field format = text["format"];
+  JsonObject settings = {{"format", format ? format.json() : JsonObject{{"type", "text"}}}};
+  if (const Field verbosity = text["verbosity"]) settings.add("verbosity", verbosity.json());
+  return settings;
+}
 
 // The response object, as it grows.
 class Response {
  public:
   Response(const Field& root, const Service& service, const Request& request)
-      : prompt_tokens_(request.prompt.size()) {
+      : tools_(root), prompt_tokens_(request.prompt.size()) {
     const Field summary = root["reasoning"]["summary"];
     summarised_ = summary.string_or("none") != "none";
     const Field metadata = root["metadata"];
+    const Field choice = root["tool_choice"];
     settings_ = {{"id", fresh_id("resp_")},
                  {"object", "response"},
                  {"created_at", unix_time()},
@@ -73,9 +46,9 @@ class Response {
                  {"temperature", as_typed(request.sampling.temperature)},
                  {"top_p", as_typed(request.sampling.top_p)},
                  {"seed", request.sampling.seed},
-                 {"text", JsonObject{{"format", JsonObject{{"type", "text"}}}}},
-                 {"tools", JsonArray()},
-                 {"tool_choice", root["tool_choice"].string_or("auto")},
+                 {"text", text_settings(root["text"])},
+                 {"tools", tools_.echo()},
+                 {"tool_choice", choice ? choice.json() : "auto"},
                  {"parallel_tool_calls", root["parallel_tool_calls"].boolean_or(true)},
                  {"truncation", "disabled"},
                  {"store", false}};
@@ -83,12 +56,11 @@ class Response {
 
   std::vector<Item>& items() { return items_; }
 
-  Item& add_item(bool reasoning) {
-    Item& item = items_.emplace_back();
-    item.id = fresh_id(reasoning ? "rs_" : "msg_");
-    item.reasoning = reasoning;
-    item.summarised = reasoning && summarised_;
-    return item;
+  // `name` is that of a call.
+  Item& add_item(Kind kind, const std::string& name) {
+    if (kind == Kind::kCall) return items_.emplace_back(Item::call(tools_.find(name)));
+    return items_.emplace_back(kind == Kind::kAnswer ? Item::message()
+                                                     : Item::reasoning(summarised_));
   }
 
   JsonObject in_progress() const { return snapshot(kInProgress, nullptr, nullptr); }
@@ -116,22 +88,24 @@ class Response {
     return object;
   }
 
+  ResponsesTools tools_;
   JsonObject settings_;
   size_t prompt_tokens_;
   bool summarised_ = false;
   std::vector<Item> items_;
 };
 
+// A call that is whole stays so if the limit comes just after it.
+std::string_view last_status(const Item& item, const ReplyEnd& end) {
+  return item.is_call() && !end.call_cut ? kCompleted : status_after(end);
+}
+
 JsonObject whole_response(Response& response, const Reply& reply) {
-  const auto add = [&](bool reasoning, const std::string& text) {
-    if (text.empty()) return;
-    Item& item = response.add_item(reasoning);
-    item.text = text;
-    item.status = kCompleted;
-  };
-  add(true, reply.reasoning);
-  add(false, reply.answer);
-  if (!response.items().empty()) response.items().back().status = status_after(reply.end);
+  for (const Reply::Part& part : reply.parts) {
+    Item& item = response.add_item(part.kind, part.name);
+    item.append(part.text);
+    item.status = &part == &reply.parts.back() ? last_status(item, reply.end) : kCompleted;
+  }
   return response.ended(reply.end);
 }
 
@@ -155,50 +129,59 @@ class ResponseStream {
   void write_current_error() {
     const ErrorReply cause = current_error(Dialect::kOpenAi);
     const JsonObject error = {{"code", cause.code}, {"message", cause.message}};
-    if (!response_.items().empty()) item().status = kIncomplete;
+    if (open_item_) item().status = kIncomplete;
     send("failed", {{"response", response_.failed(error)}});
   }
 
  private:
   void take(const ReplyEvent& event) {
     if (event.kind == Kind::kReasoning || event.kind == Kind::kAnswer) {
-      enter_item(event.kind == Kind::kReasoning);
-      item().text += event.text;
-      send_text("delta", "delta", event.text);
+      if (open_item_ != event.kind) open_item(event.kind, "");
+      send_delta(event.text);
+    } else if (event.kind == Kind::kCall) {
+      open_item(event.kind, event.text);
+    } else if (event.kind == Kind::kArguments) {
+      send_delta(event.text);
     } else if (event.kind == Kind::kEnd) {
-      close_item(status_after(event.end));
+      if (open_item_) close_item(last_status(item(), event.end));
       send(status_after(event.end), {{"response", response_.ended(event.end)}});
     } else if (event.kind == Kind::kKeepAlive) {
       send_progress();  // a comment would not reset Codex's timer
     }
   }
 
-  void enter_item(bool reasoning) {
-    if (!response_.items().empty() && item().reasoning == reasoning) return;
-    close_item(kCompleted);
-    response_.add_item(reasoning);
+  void open_item(Kind kind, const std::string& name) {
+    if (open_item_) close_item(kCompleted);
+    open_item_ = kind;
+    response_.add_item(kind, name);
     send_item("output_item.added");
     send_parts("added");
   }
 
   void close_item(std::string_view status) {
-    if (response_.items().empty()) return;
     item().status = status;
-    send_text("done", "text", item().text);
+    // Codex runs any call that is done, whatever its status, and half a patch is still text.
+    if (item().is_call() && status == kIncomplete) return;
+    send_text("done", item().text_key(), item().text);
     send_parts("done");
     send_item("output_item.done");
   }
 
+  void send_delta(std::string_view piece) {
+    const std::string_view added = item().append(piece);
+    if (!added.empty()) send_text("delta", "delta", added);
+  }
+
   void send_text(std::string_view stage, std::string_view key, std::string_view text) {
-    JsonObject event = place("content_index").add(key, text);
-    if (!item().reasoning) event.add("logprobs", JsonArray());
-    send(fmt::format("{}_text.{}", item().reasoning ? "reasoning" : "output", stage),
-         std::move(event));
+    JsonObject event = (item().is_call() ? place() : place("content_index")).add(key, text);
+    if (item().type == Item::Type::kMessage) event.add("logprobs", JsonArray());
+    send(fmt::format("{}.{}", item().text_event(), stage), std::move(event));
     if (!item().summarised) return;
     send(fmt::format("reasoning_summary_text.{}", stage), place("summary_index").add(key, text));
   }
 
   void send_parts(std::string_view stage) {
+    if (item().is_call()) return;
     send(fmt::format("content_part.{}", stage),
          place("content_index").add("part", item().content_part()));
     if (!item().summarised) return;
@@ -217,16 +200,16 @@ class ResponseStream {
     exchange_.send_event(type, event.add("type", type).add("sequence_number", sent_++).text());
   }
 
-  // Names the open item's only part of one kind.
-  JsonObject place(std::string_view index_key) {
-    return {{"item_id", item().id}, {"output_index", item_index()}, {index_key, 0}};
-  }
+  // Names the open item, or its only part of one kind.
+  JsonObject place() { return {{"item_id", item().id}, {"output_index", item_index()}}; }
+  JsonObject place(std::string_view index_key) { return place().add(index_key, 0); }
 
   Item& item() { return response_.items().back(); }
   size_t item_index() { return response_.items().size() - 1; }
 
   Exchange& exchange_;
   Response& response_;
+  std::optional<Kind> open_item_;
   int sent_ = 0;
 };
 
@@ -237,7 +220,8 @@ void responses(const Service& service, Exchange& exchange) {
   const Field root = body.root();
   const bool streamed = root["stream"].boolean_or(false);
   std::vector<PreparedRequest> prepared;
-  prepared.push_back(service.chat.prepare(read_responses_request(root, service.limits.vocabulary)));
+  prepared.push_back(prepare(service, read_responses_request(root, service.limits.vocabulary),
+                             root["text"]["format"]));
   Response response(root, service, prepared.front().request);
 
   std::unique_ptr<Replies> replies;
@@ -252,7 +236,7 @@ void responses(const Service& service, Exchange& exchange) {
   if (streamed) {
     ResponseStream(exchange, response).write(*replies);
   } else {
-    exchange.respond(200, kJsonType, whole_response(response, replies->collect().front()).text());
+    exchange.respond(200, kJsonType, whole_response(response, replies->collect()).text());
   }
 }
 

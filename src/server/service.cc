@@ -68,6 +68,8 @@ ReplyEvents events_for(int reply, const std::shared_ptr<Mailbox>& mailbox, Metri
   };
   events.on_reasoning = text(Kind::kReasoning);
   events.on_answer = text(Kind::kAnswer);
+  events.on_call = text(Kind::kCall);
+  events.on_arguments = text(Kind::kArguments);
   events.on_end = [=](const ReplyEnd& end) {
     mailbox->put({.kind = Kind::kEnd, .reply = reply, .end = end});
   };

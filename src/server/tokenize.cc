@@ -1,6 +1,6 @@
 // POST /tokenize and /detokenize, under both llama.cpp's names for the fields and vLLM's.
-#include "server/requests.h"
 #include "server/choices.h"
+#include "server/requests.h"
 #include "server/routes.h"
 #include "server/translation.h"
 
@@ -27,7 +27,7 @@ std::vector<Token> encode_text(const Tokenizer& tokenizer, const Field& root) {
 std::vector<Token> encode_messages(const ChatModel& chat, const Field& root) {
   ChatRequest request;
   request.prompt = read_chat_conversation(root);
-  return chat.prepare(request).request.prompt;
+  return chat.prompt_tokens(request);
 }
 
 // A piece that is not whole characters is the array of its bytes.

@@ -60,11 +60,13 @@ std::string template_variables(const Field& arguments) {
   if (!arguments) return "";
   JsonObject variables;
   for (const auto& [name, value] : arguments.members()) {
-    if (name == "tools" && value.size() > 0) refuse_tools(value);
+    if (name == "tools" && value.size() > 0) value.refuse("belongs at the top of the request");
     if (is_set_by_server(name) || (name == "add_generation_prompt" && !value.boolean())) {
       value.refuse("is set by the server, and a request cannot change it");
     }
-    if (name != "enable_thinking" && name != "reasoning_effort") variables.add(name, value.json());
+    if (name != "enable_thinking" && name != "reasoning_effort" && name != "tools") {
+      variables.add(name, value.json());
+    }
   }
   std::string text = variables.text();
   if (text.size() > kMaxBytes) {
@@ -84,7 +86,6 @@ void read_openai_part(const Field& part, std::string& text) {
     // As in image_url and input_audio.
     if (name.find(kind) != std::string::npos) return add_paragraph(text, omitted_note(kind));
   }
-  if (name == "tool_use" || name == "tool_result") refuse_tools(part);
   type.refuse("must name text, a refusal, an image, audio, video or a file");
 }
 
@@ -124,6 +125,11 @@ std::vector<std::string> read_stop_strings(const Field& field) {
   return strings;
 }
 
+std::optional<int> read_token_limit(const Field& field) {
+  const std::optional<int> limit = field.optional_integer(-1);
+  return limit == -1 ? std::nullopt : limit;
+}
+
 void read_thinking(const Field& root, Conversation& conversation) {
   const Field arguments = root["chat_template_kwargs"];
   const Field reasoning = root["reasoning"];
@@ -146,12 +152,15 @@ void read_thinking(const Field& root, Conversation& conversation) {
        {reasoning["enabled"], root["enable_thinking"], arguments["enable_thinking"]}) {
     if (enabled) conversation.thinking = enabled.boolean();
   }
+  for (const Field& budget : {root["thinking"]["budget_tokens"], root["max_think_tokens"]}) {
+    if (budget) conversation.think_budget = read_token_limit(budget);
+  }
 }
 
-std::vector<Field> list_messages(const Field& field) {
-  constexpr size_t kMaxMessages = 65536;
-  if (field.required().size() > kMaxMessages) {
-    field.refuse(fmt::format("must hold at most {} entries", kMaxMessages));
+std::vector<Field> list_entries(const Field& field) {
+  constexpr size_t kMaxEntries = 65536;
+  if (field.size() > kMaxEntries) {
+    field.refuse(fmt::format("must hold at most {} entries", kMaxEntries));
   }
   return field.elements();
 }
@@ -162,6 +171,15 @@ const std::string& read_role(const Field& field) {
     field.refuse("must be user, assistant, system or developer");
   }
   return role;
+}
+
+Message& turn_of(const std::string& role, std::vector<Message>& messages) {
+  if (messages.empty() || messages.back().role != role) messages.push_back({role});
+  return messages.back();
+}
+
+bool can_be_continued(const Message& message) {
+  return message.role == "assistant" && message.calls.empty();
 }
 
 void read_content(const Field& content, std::string& text,
@@ -187,27 +205,26 @@ std::string omitted_note(std::string_view kind) {
   return fmt::format("[{} omitted: this model reads only text]", kind);
 }
 
-void refuse_tools(const Field& field) {
-  field.refuse("needs tool calling, which this server does not support");
-}
-
-void refuse_structured_output(const Field& field) {
-  field.refuse("needs structured output, which this server does not support");
-}
-
-void require_no_client_tools(const Field& tools, const Field& choice, const Field& mode,
-                             std::initializer_list<std::string_view> hosted) {
-  if (mode.is("none")) return;
-  for (size_t index = 0; index < tools.size(); ++index) {
-    const std::string type = tools.at(index)["type"].string_or("");
-    const auto names_it = [&](std::string_view start) { return type.starts_with(start); };
-    if (std::ranges::none_of(hosted, names_it)) refuse_tools(tools);
+std::optional<std::string> read_format(const Field& format) {
+  if (!format) return std::nullopt;
+  const Field type = format["type"];
+  if (type.string() == "text") return std::nullopt;
+  if (!type.is("json_object") && !type.is("json_schema")) {
+    type.refuse("must be text, json_object or json_schema");
   }
-  if (choice && !mode.is("auto")) refuse_tools(choice);
+  // Chat nests it. llama.cpp's clients put one beside json_object too.
+  const Field schema = (format["json_schema"] ? format["json_schema"] : format)["schema"];
+  if (!schema && type.is("json_object")) return R"({"type":"object"})";
+  if (!schema.required().is_object() && !schema.is_boolean()) schema.refuse("must be an object");
+  return schema.json().text();
 }
 
-void require_plain_text(const Field& format) {
-  if (format && format["type"].string() != "text") refuse_structured_output(format);
+PreparedRequest prepare(const Service& service, const ChatRequest& request, const Field& format) {
+  try {
+    return service.chat.prepare(request);
+  } catch (const BadSchema& error) {
+    format.refuse(fmt::format("cannot be enforced: {}", error.what()));
+  }
 }
 
 std::string model_named(const Field& root, const Service& service) {

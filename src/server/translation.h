@@ -3,7 +3,7 @@
 
 #include <cstdint>
 #include <functional>
-#include <initializer_list>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,17 +21,27 @@ void read_sampling(const Field& root, int vocabulary, ChatRequest& request);
 // One string or an array of them: `stop` or `stop_sequences`.
 std::vector<std::string> read_stop_strings(const Field& field);
 
+// -1 reads as no limit.
+std::optional<int> read_token_limit(const Field& field);
+
 // Reads every API's switches from the top of a request: reasoning_effort, reasoning.effort,
 // output_config.effort, thinking.type, enable_thinking, and chat_template_kwargs, whose other
 // members become variables of the template. An effort of "none" turns thinking off. Any other
 // turns it on, but for output_config's; an explicit switch has the last word. What the request
-// does not set stays as it is, so set an API's default first.
+// does not set stays as it is, so set an API's default first. Also reads the budget:
+// max_think_tokens, or else thinking.budget_tokens.
 void read_thinking(const Field& root, Conversation& conversation);
 
-// The elements of an array of messages or items, which must not be too many.
-std::vector<Field> list_messages(const Field& field);
+// The elements of an array of messages, items or calls, which must not be too many.
+std::vector<Field> list_entries(const Field& field);
 
 const std::string& read_role(const Field& field);
+
+// The last message if it has this role, and otherwise a new one.
+Message& turn_of(const std::string& role, std::vector<Message>& messages);
+
+// Whether a reply can go on from the message's text.
+bool can_be_continued(const Message& message);
 
 // A string, which becomes a paragraph of `text`, or an array, whose parts go to `read_part`.
 void read_content(const Field& content, std::string& text,
@@ -47,15 +57,11 @@ std::vector<Token> read_tokens(const Field& field, int vocabulary);
 // the gap. `kind` is "image", "audio", "video" or "file".
 std::string omitted_note(std::string_view kind);
 
-// These throw the 400 that names the field.
-[[noreturn]] void refuse_tools(const Field& field);
-[[noreturn]] void refuse_structured_output(const Field& field);
-// Passes tools that the API's vendor would run, which are left out. They are known by how their
-// type begins, since it may end in a date. `mode` is the part of `choice` that says none or auto.
-void require_no_client_tools(const Field& tools, const Field& choice, const Field& mode,
-                             std::initializer_list<std::string_view> hosted = {});
-// Passes an absent format, and {"type": "text"}.
-void require_plain_text(const Field& format);
+// The schema that a response_format or its like asks for. Nothing if it is absent or plain text.
+std::optional<std::string> read_format(const Field& format);
+
+// ChatModel::prepare(), with a schema that cannot be enforced as a refusal of `format`.
+PreparedRequest prepare(const Service& service, const ChatRequest& request, const Field& format);
 
 // The request's own `model`, or else the server's name for it.
 std::string model_named(const Field& root, const Service& service);
