@@ -8,6 +8,7 @@
 #include <exception>
 
 #include "base/log.h"
+#include "engine/masker.h"
 #include "engine/pager.h"
 #include "engine/pool.h"
 #include "engine/round.h"
@@ -76,6 +77,7 @@ struct Engine::Parts {
         limits{.context = plan.capacity.context, .vocabulary = round.vocabulary()},
         pacer(round.model().config(), options.pause_seconds),
         scheduler(plan.capacity),
+        masker(plan.capacity),
         slots(plan.capacity.slots),
         pager(plan, round) {
     running.reserve(plan.capacity.slots);
@@ -97,65 +99,67 @@ struct Engine::Parts {
   }
 
   const Step& plan_step() {
-    if (!speculator) return scheduler.schedule(running, pacer);
-    pager.lend(running, speculator->reach());
-    speculator->propose(running);
+    if (speculator) {
+      pager.lend(running, speculator->reach());
+      speculator->propose(running);
+    }
     Step& step = scheduler.schedule(running, pacer);
-    speculator->complete(step);
+    if (speculator) speculator->complete(step);
+    masker.attach(step, running);
     return step;
   }
 
   void deliver(const Step& step) {
     ++totals.total_steps;
-    size_t next_output = 0;
+    int end = 0;
     for (size_t i = 0; i < step.lanes.size(); ++i) {
       const Lane& lane = step.lanes[i];
-      const size_t first = next_output;
-      while (next_output < step.outputs.size() && step.outputs[next_output].slot == lane.slot) {
-        ++next_output;
-      }
-      const auto draws = round.sampler().draws().subspan(first, next_output - first);
+      const int first = end;
+      while (end < std::ssize(step.outputs) && step.outputs[end].slot == lane.slot) ++end;
       Sequence& sequence = in_slot(lane.slot);
       isolate(sequence, [&] {
-        if (!lane.replying) return deliver_chunk(sequence, lane.rows, draws);
-        deliver_round(sequence, lane.rows > 1 ? round.sampler().verdicts()[i].accepted : 0, draws);
+        if (!lane.replying) return deliver_chunk(sequence, lane.rows, first, end);
+        deliver_round(sequence, lane.rows > 1 ? round.sampler().verdicts()[i].accepted : 0, first);
       });
     }
     if (speculator) speculator->note_step(step, totals.last_step);
   }
 
-  void deliver_chunk(Sequence& sequence, int rows, std::span<const Draw> draws) {
+  // Its outputs are those from `first` to before `end`.
+  void deliver_chunk(Sequence& sequence, int rows, int first, int end) {
     totals.total_prompt_tokens += rows;
     sequence.position += rows;
     sequence.listener->on_prompt_progress(sequence.position);
     const bool replies = !sequence.reading_prompt() && sequence.request.max_tokens > 0;
-    for (const Draw& scored : draws.first(draws.size() - (replies ? 1 : 0))) {
-      sequence.listener->on_prompt_token(checked(scored));
+    for (int output = first; output < end - (replies ? 1 : 0); ++output) {
+      sequence.listener->on_prompt_token(checked(round.sampler().draws()[output]));
     }
     if (replies) {
-      deliver_path(sequence, 0, draws.last(1));
+      deliver_path(sequence, 0, end - 1);
     } else if (!sequence.reading_prompt()) {
       sequence.finish = Finish::kLength;
     }
   }
 
-  // There is a draw for each of the lane's rows.
-  void deliver_round(Sequence& sequence, RowSet accepted, std::span<const Draw> draws) {
+  // Each of the lane's rows has an output, from `first` on.
+  void deliver_round(Sequence& sequence, RowSet accepted, int first) {
     ++sequence.rounds;
     sequence.position += 1 + std::popcount(accepted);
     sequence.accepted = accepted;
     const int drafted = sequence.drafts.drafts();
-    const int used = deliver_path(sequence, accepted, draws) - 1;
+    const int used = deliver_path(sequence, accepted, first) - 1;
     totals.total_drafted_tokens += drafted;
     totals.total_accepted_tokens += used;
     sequence.listener->on_round(drafted, used);
   }
 
   // The draws of the root and of the accepted rows, until the reply ends. Returns their number.
-  int deliver_path(Sequence& sequence, RowSet accepted, std::span<const Draw> draws) {
+  int deliver_path(Sequence& sequence, RowSet accepted, int first) {
     Few<Token, kMaxTreeRows> tokens;
     for (RowSet rows = accepted | 1; rows != 0 && !sequence.finish; rows &= rows - 1) {
-      const Draw draw = checked(draws[std::countr_zero(rows)]);
+      const int output = first + std::countr_zero(rows);
+      const Draw draw = checked(round.sampler().draws()[output]);
+      masker.follow(output, draw.token);
       ++totals.total_generated_tokens;
       sequence.finish = reply(sequence, draw, limits.context);
       tokens.push_back(draw.token);
@@ -193,6 +197,7 @@ struct Engine::Parts {
   std::optional<Speculator> speculator;
   Pacer pacer;
   Scheduler scheduler;
+  Masker masker;
   Pool slots;
   Pager pager;
   std::deque<Sequence> waiting;

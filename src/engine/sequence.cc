@@ -23,6 +23,7 @@ Sequence make_sequence(Request request, std::shared_ptr<Listener> listener,
   const int longest_reply = std::min(sequence.request.max_tokens, limits.context - prompt);
   sequence.longest_reply = longest_reply;
   if (lookup && longest_reply > 1) sequence.lookup.emplace(sequence.request.prompt, longest_reply);
+  if (sequence.request.new_guide) sequence.guide = sequence.request.new_guide();
   // The model never reads a reply's last token.
   sequence.most_pages = divide_up(prompt + std::max(longest_reply - 1, 0), kPageTokens);
   sequence.pages.reserve(sequence.most_pages + 1);  // and one on loan

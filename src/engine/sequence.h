@@ -20,6 +20,7 @@ struct Sequence {
   int most_pages = 0;     // that it can come to need
   int longest_reply = 0;  // within max_tokens and the context
   std::optional<Lookup> lookup;
+  std::unique_ptr<Guide> guide;  // null if the reply is free
 
   int slot = 0;                  // once it is admitted
   std::vector<int32_t> pages;    // its first ones, which are in the pool

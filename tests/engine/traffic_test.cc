@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "engine/runner.h"
+#include "engine/scrambled_guide.h"
 #include "engine/support.h"
 #include "engine/wrappers.h"
 #include "models/dflash_config.h"
@@ -135,6 +136,7 @@ std::vector<Case> make_cases(Device& device, const Checkpoint& model, bool predi
         request.stop_tokens = {2};
       }
     }
+    if (i % 4 == 1) cases[i].request.new_guide = scrambled_guides();
     cases[i].alone = complete(engine, cases[i].request);
   }
   return cases;

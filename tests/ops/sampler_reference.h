@@ -62,8 +62,9 @@ inline std::vector<Token> ranking(const std::vector<double>& z, int tokens, int 
   return order;
 }
 
-// Steps 1 to 5.
-inline std::vector<double> adjust(std::span<const float> logits, const Sequence& sequence) {
+// Steps 1 to 5. An empty mask is none.
+inline std::vector<double> adjust(std::span<const float> logits, const Sequence& sequence,
+                                  std::span<const uint32_t> mask = {}) {
   const Sampling& sampling = sequence.sampling;
   std::vector<double> z = widen(logits);
   std::set<Token> seen(sequence.prompt.begin(), sequence.prompt.end());
@@ -74,6 +75,9 @@ inline std::vector<double> adjust(std::span<const float> logits, const Sequence&
     if (count > 0) z[token] -= sampling.presence_penalty + count * sampling.frequency_penalty;
   }
   for (const TokenValue& bias : sampling.logit_bias) z[bias.token] += bias.value;
+  for (Token token = 0; token < std::ssize(z) && token < 32 * std::ssize(mask); ++token) {
+    if (!in_mask(mask.data(), token)) z[token] = -kInfinity;
+  }
   if (sampling.temperature > 0) {
     for (double& value : z) value /= sampling.temperature;
   }

@@ -22,12 +22,24 @@ struct Request {
   int position;
   Values logits;
   Token token = Output::kDraw;
+  std::vector<uint32_t> mask;  // or empty
+};
+
+struct RequestMasks final : MaskSource {
+  explicit RequestMasks(std::span<const Request> of) : requests(of) {}
+
+  bool write(int output, TokenMask mask) noexcept override {
+    std::ranges::copy(requests[output].mask, mask.begin());
+    return !requests[output].mask.empty();
+  }
+
+  std::span<const Request> requests;
 };
 
 // The token of the definition, and any that rounding could put in its place.
 std::set<Token> allowed_tokens(const Request& request, const Sequence& sequence, int tokens) {
   const Sampling& sampling = sequence.sampling;
-  const std::vector<double> z = adjust(request.logits, sequence);
+  const std::vector<double> z = adjust(request.logits, sequence, request.mask);
   if (sampling.temperature == 0) {
     const std::vector<Token> order = ranking(z, tokens, std::min(tokens, 2));
     const double gap = z[order[0]] - z[order.back()];
@@ -105,7 +117,9 @@ class SamplerTest : public DeviceTest {
     static constexpr std::array<int32_t, 8> kPages{};
     Step step;
     Values rows;
+    RequestMasks masks(requests);
     for (const Request& request : requests) {
+      if (!request.mask.empty()) step.masks = &masks;
       if (step.lanes.empty() || step.lanes.back().slot != request.slot) {
         step.lanes.push_back({request.slot, request.position - 1, step.rows(), 0, kPages});
       }
@@ -252,6 +266,25 @@ TEST_P(SamplerTest, LargeRunsOfLikelyTokensAreRanked) {
       for (int i = 0; i < std::min(shape.tokens, 3000 * stride); i += stride) logits[i] += 4;
       return logits;
     });
+  }
+}
+
+// Steps of one size with and without masks take turns, so that each kind is also replayed.
+TEST_P(SamplerTest, MasksLimitDrawsAndLeaveLogProbabilities) {
+  for (const SamplerShape each : {SamplerShape{70, 67}, {9001, 4099}}) {
+    make(each);
+    const int slots = start_every_truncation(penalised());
+    for (int position = 1; position <= 6; ++position) {
+      std::vector<Request> requests;
+      for (int slot = 0; slot < slots; ++slot) {
+        Request& request = requests.emplace_back(Request{slot, position, random_logits()});
+        const int tokens = std::array{0, 1, 3, 50, shape.tokens}[(slot + position) % 5];
+        if (tokens == 0 || position % 3 == 0) continue;
+        request.mask.resize(mask_words(shape.tokens));
+        for (int i = 0; i < tokens; ++i) add_to_mask(request.mask, Token(random() % shape.tokens));
+      }
+      check(requests);
+    }
   }
 }
 

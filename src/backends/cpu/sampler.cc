@@ -21,6 +21,12 @@ Candidates at_least(std::span<const float> z, float bar, TokenValue* room) {
   return {room, size};
 }
 
+void apply_mask(const uint32_t* mask, std::span<float> z) {
+  for (Token token = 0; token < std::ssize(z); ++token) {
+    if (!in_mask(mask, token)) z[token] = kNever;
+  }
+}
+
 double mass(Candidates candidates, float top) {
   double total = 0;
   for (const TokenValue& candidate : candidates) total += std::exp(candidate.value - top);
@@ -88,7 +94,10 @@ class HostSampler final : public HostOp<SlotSampler> {
         shape_(shape),
         width_(round_up(shape.logits, kGroup)),
         z_(make_buffer<float>(width_ * context.pool.size())),
-        candidates_(make_buffer<TokenValue>(width_ * context.pool.size())) {
+        candidates_(make_buffer<TokenValue>(width_ * context.pool.size())),
+        mask_words_(mask_words(shape.tokens)),
+        mask_room_(make_buffer<uint32_t>(mask_words_ * context.capacity.outputs)),
+        masks_(context.capacity.outputs) {
     for (int i = 0; i < context.capacity.slots; ++i) slots_.emplace_back(shape.logits);
     draws_.reserve(context.capacity.outputs);
     verdicts_.reserve(context.capacity.slots);
@@ -104,9 +113,10 @@ class HostSampler final : public HostOp<SlotSampler> {
 
   void run(const Step& step, const Rows& logits) override {
     draws_.resize(step.outputs.size());
+    fetch_masks(step);
     pool().for_each(std::ssize(draws_), [&](int i, int thread) {
       const Output& output = step.outputs[i];
-      draws_[i] = draw(output, drafts_before(step, output.row), host(logits).row(i),
+      draws_[i] = draw(output, drafts_before(step, output.row), masks_[i], host(logits).row(i),
                        {&z_[thread * width_], width_}, &candidates_[thread * width_]);
     });
 
@@ -125,6 +135,15 @@ class HostSampler final : public HostOp<SlotSampler> {
   std::span<const Verdict> verdicts() const override { return verdicts_; }
 
  private:
+  void fetch_masks(const Step& step) {
+    for (int i = 0; i < std::ssize(step.outputs); ++i) {
+      const TokenMask room(&mask_room_[i * mask_words_], mask_words_);
+      const bool masked = step.masks != nullptr && step.outputs[i].token == Output::kDraw &&
+                          step.masks->write(i, room);
+      masks_[i] = masked ? room.data() : nullptr;
+    }
+  }
+
   // Accepts a lane's drafts, and extends its reply. `first` is the output of its first draw.
   Verdict conclude(const Step& step, const Lane& lane, int first) {
     const int rows = lane.replying ? lane.rows : 1;
@@ -140,8 +159,8 @@ class HostSampler final : public HostOp<SlotSampler> {
     return {accepted, first + last_row(accepted)};
   }
 
-  Draw draw(const Output& output, const Drafts& drafts, const float* logits, std::span<float> z,
-            TokenValue* room) const {
+  Draw draw(const Output& output, const Drafts& drafts, const uint32_t* mask, const float* logits,
+            std::span<float> z, TokenValue* room) const {
     const SamplingSlot& slot = slots_[output.slot];
     kernels().copy_logits(logits, shape_.logits, z);
     const float top = z[kernels().argmax(z)];
@@ -161,6 +180,7 @@ class HostSampler final : public HostOp<SlotSampler> {
     }
     if (output.token == Output::kDraw) {
       slot.adjust(z, drafts.tokens());
+      if (mask != nullptr) apply_mask(mask, z.first(shape_.tokens));
       std::ranges::fill(z.subspan(shape_.tokens), kNever);
       draw.token = choose(slot.sampling(), output.position, z, room);
     }
@@ -202,6 +222,9 @@ class HostSampler final : public HostOp<SlotSampler> {
   size_t width_;
   std::shared_ptr<float[]> z_;  // a row for each thread
   std::shared_ptr<TokenValue[]> candidates_;
+  size_t mask_words_;
+  std::shared_ptr<uint32_t[]> mask_room_;
+  std::vector<const uint32_t*> masks_;  // of each output, or null
   std::vector<SamplingSlot> slots_;
   std::vector<Draw> draws_;
   std::vector<Verdict> verdicts_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <vector>
 
 namespace lockstep::cuda {
 namespace {
@@ -13,15 +14,26 @@ struct Destroy {
 using Graph = std::unique_ptr<CUgraph_st, Destroy<cudaGraphDestroy>>;
 using Executable = std::unique_ptr<CUgraphExec_st, Destroy<cudaGraphExecDestroy>>;
 
+void begin_capture() {
+  check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal), "record a graph");
+}
+
 Graph end_capture() {
   cudaGraph_t graph = nullptr;
   cudaStreamEndCapture(stream(), &graph);
   return Graph(graph);
 }
 
+Executable instantiate(const Graph& graph) {
+  cudaGraphExec_t executable = nullptr;
+  check(cudaGraphInstantiate(&executable, graph.get(), 0), "build a graph");
+  return Executable(executable);
+}
+
 // Rounds are replayed from a graph for each StepBounds. The first of a size is launched directly,
 // and recorded while the device works on it. Steps with prompt chunks come in too many sizes to
-// keep, and last long enough for the host to stay ahead of them.
+// keep, and last long enough for the host to stay ahead of them. An interlude parts a round into
+// two graphs.
 class GraphProgram final : public Program {
  public:
   GraphProgram(Context& context, Pass pass) : context_(context), pass_(std::move(pass)) {}
@@ -30,9 +42,9 @@ class GraphProgram final : public Program {
     context_.upload(step);
     const StepBounds& bounds = context_.given_bounds();
     if (const auto found = recordings_.find(bounds); found != recordings_.end()) {
-      replay(found->second);
+      replay(found->second, step);
     } else {
-      launch(step);
+      launch(step, [&](const Context::Interlude& work) { work(step); });
       if (!bounds.prompts && context_.routes().admits(Route::kGraphs)) keep(bounds, record(step));
     }
     synchronize();
@@ -41,19 +53,28 @@ class GraphProgram final : public Program {
  private:
   static constexpr size_t kMostRecordings = 96;
 
-  struct Recording {
+  struct Part {
     Executable executable;
+    Context::Interlude then;  // empty in the last
+  };
+
+  struct Recording {
+    std::vector<Part> parts;
     int launches;
     uint64_t last_use;
   };
 
-  void launch(const Step& step) {
+  void launch(const Step& step, std::function<void(const Context::Interlude&)> on_interlude) {
+    context_.on_interlude(std::move(on_interlude));
     context_.begin_pass();
     pass_(step);
   }
 
-  void replay(Recording& recording) {
-    check(cudaGraphLaunch(recording.executable.get(), stream()), "launch a graph");
+  void replay(Recording& recording, const Step& step) {
+    for (const Part& part : recording.parts) {
+      check(cudaGraphLaunch(part.executable.get(), stream()), "launch a graph");
+      if (part.then) part.then(step);
+    }
     context_.set_launches(recording.launches);
     recording.last_use = ++uses_;
   }
@@ -67,17 +88,19 @@ class GraphProgram final : public Program {
   }
 
   Recording record(const Step& step) {
-    check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal), "record a graph");
+    std::vector<Part> parts;
+    begin_capture();
     try {
-      launch(step);
+      launch(step, [&](const Context::Interlude& work) {
+        parts.push_back({instantiate(end_capture()), work});
+        begin_capture();
+      });
     } catch (...) {
       end_capture();
       throw;
     }
-    const Graph graph = end_capture();
-    cudaGraphExec_t executable = nullptr;
-    check(cudaGraphInstantiate(&executable, graph.get(), 0), "build a graph");
-    return {Executable(executable), context_.launches(), ++uses_};
+    parts.push_back({instantiate(end_capture()), nullptr});
+    return {std::move(parts), context_.launches(), ++uses_};
   }
 
   Context& context_;

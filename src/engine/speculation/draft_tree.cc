@@ -1,6 +1,7 @@
 #include "engine/speculation/draft_tree.h"
 
 #include <algorithm>
+#include <exception>
 
 #include "engine/speculation/forecast.h"
 
@@ -13,6 +14,16 @@ struct Bud {
   int parent = 0;
   float chance = 0;
 };
+
+// If the guide fails here, it will fail again should the reply come this way.
+bool may_follow(const TreeLimits& limits, std::span<const Token> path, Token token) {
+  if (limits.guide == nullptr) return true;
+  try {
+    return std::ranges::count(limits.stop_tokens, token) == 0 && limits.guide->allows(path, token);
+  } catch (const std::exception&) {
+    return false;
+  }
+}
 
 int add_row(DraftTree& tree, const Bud& bud) {
   tree.shape.set_parent(tree.rows, bud.parent);
@@ -47,7 +58,9 @@ DraftTree grow_tree(const Forecast& forecast, const TreeLimits& limits) {
     Bud* first = buds.end();
     const int row = tree.rows - 1;
     if (tree.drafts() >= limits.drafts || tree.shape.depth(row) >= limits.depth) return first;
-    for (const Follower& follower : forecast.after(tree.path_to(row))) {
+    const DraftTree::Path path = tree.path_to(row);
+    for (const Follower& follower : forecast.after(path)) {
+      if (!may_follow(limits, path, follower.token)) continue;
       buds.push_back({follower.token, row, tree.chances[row] * follower.chance});
     }
     return first;

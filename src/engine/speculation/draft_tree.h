@@ -3,6 +3,7 @@
 #include <array>
 #include <span>
 
+#include "engine/guide.h"
 #include "engine/speculation/guesser.h"
 #include "ops/tree.h"
 
@@ -29,6 +30,8 @@ struct TreeLimits {
   int chain = 0;           // drafts that follow the first guesses, however unlikely they are
   int likeliest = 0;       // further drafts, wherever they hang
   float least_chance = 0;  // of those
+  Guide* guide = nullptr;  // whose allows() every draft must pass
+  std::span<const Token> stop_tokens;  // are no drafts under a guide
 };
 
 // After the chain, rows come in the order of their chances, so the best smaller tree is a prefix.

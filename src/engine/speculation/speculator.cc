@@ -148,16 +148,19 @@ int Speculator::room_of(const Sequence& sequence) const {
 }
 
 TreeLimits Speculator::limits_of(const Sequence& sequence) const {
-  const int depth = sequence.tokens_left() - 1;
-  const int drafts = std::min(capacity_.drafts, room_of(sequence) - sequence.position - 1);
+  TreeLimits limits{.depth = sequence.tokens_left() - 1,
+                    .drafts = std::min(capacity_.drafts, room_of(sequence) - sequence.position - 1),
+                    .guide = sequence.guide.get(),
+                    .stop_tokens = sequence.request.stop_tokens};
   if (adaptive()) {
-    return {.depth = depth, .drafts = drafts, .likeliest = drafts, .least_chance = kLeastChance};
+    limits.likeliest = limits.drafts;
+    limits.least_chance = kLeastChance;
+  } else {
+    limits.chain = options_.width - 1;
+    limits.depth = std::min(limits.depth, limits.chain);
+    limits.likeliest = options_.branches;
   }
-  const int chain = options_.width - 1;
-  return {.depth = std::min(depth, chain),
-          .drafts = drafts,
-          .chain = chain,
-          .likeliest = options_.branches};
+  return limits;
 }
 
 }  // namespace lockstep

@@ -97,7 +97,7 @@ static __global__ void __launch_bounds__(kDrawThreads, 1) draw_kernel(Job job) {
   }
   const Output output = job.step.outputs[blockIdx.x];
   Settings& settings = stored_settings.Alias();
-  if (threadIdx.x == 0) settings = job.settings[output.slot];
+  if (threadIdx.x == 0) job.load_settings(blockIdx.x, output.slot, settings);
   judge.prepare(job.step, output);
   __syncthreads();
   count_drafts(job, output.row, settings.adjustment);

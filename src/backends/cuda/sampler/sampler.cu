@@ -6,6 +6,7 @@
 #include "backends/cuda/handover.h"
 #include "backends/cuda/ops.h"
 #include "backends/cuda/sampler/draw.cuh"
+#include "backends/cuda/sampler/masks.h"
 
 namespace lockstep::cuda {
 namespace sampler {
@@ -39,7 +40,8 @@ class DeviceSampler final : public SlotSampler {
         tiles_(size_t(context.capacity().outputs) * tile_count_),
         arrivals_(context.capacity().slots),
         draws_(context.capacity().outputs),
-        verdicts_(context.capacity().slots) {}
+        verdicts_(context.capacity().slots),
+        masks_(context.capacity().outputs, shape.tokens) {}
 
   std::string_view route() const override { return kPortableRoute; }
   const SamplerShape& shape() const override { return shape_; }
@@ -73,6 +75,8 @@ class DeviceSampler final : public SlotSampler {
   void run(const Step& /*step*/, const Rows& logits) override {
     const int outputs = context_.bounds().outputs;
     if (outputs == 0) return;
+    const bool masked = context_.bounds().masked;
+    if (masked) context_.interlude([this](const Step& step) { masks_.fetch(step); });
     const Job job{{shape_, tile_count_, view(logits)},
                   context_.step(),
                   context_.bounds().drafts,
@@ -82,7 +86,8 @@ class DeviceSampler final : public SlotSampler {
                   handover_.drawn.data(),
                   handover_.verdicts.data(),
                   draws_.data(),
-                  verdicts_.data()};
+                  verdicts_.data(),
+                  masked ? masks_.table() : nullptr};
     context_.launch(summarise_kernel, {dim3(tile_count_, outputs), dim3(kTileThreads)}, job);
     context_.launch(draw_kernel, {dim3(outputs + 1), dim3(kDrawThreads)}, job);
   }
@@ -122,6 +127,7 @@ class DeviceSampler final : public SlotSampler {
   DeviceArray<unsigned> arrivals_;
   PinnedArray<Draw> draws_;
   PinnedArray<Verdict> verdicts_;
+  Masks masks_;
 };
 
 }  // namespace

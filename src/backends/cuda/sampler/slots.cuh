@@ -48,6 +48,7 @@ struct Adjustment {
   float frequency_penalty = 0;
   float scale = 1;
   const Drafts* drafts = nullptr;  // that count as part of the reply, or null
+  const uint32_t* mask = nullptr;  // of the output, or null
 
   // Takes several values at once, so that their loads overlap. Both kernels must get the same bits,
   // so no rounding is left to the compiler.
@@ -69,6 +70,10 @@ struct Adjustment {
     if (bias != nullptr) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) z[i] = __fadd_rn(z[i], bias[tokens[i]]);
+    }
+    if (mask != nullptr) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) z[i] = in_mask(mask, tokens[i]) ? z[i] : -kInfinity;
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) z[i] = clean(__fmul_rn(z[i], scale));

@@ -26,6 +26,13 @@ struct Job : TiledRows {
   Verdict* verdicts;         // the handover's
   Draw* host_draws;
   Verdict* host_verdicts;
+  const uint32_t* const* masks;  // for each output, a mask or null; null unless the step is masked
+
+  // Of the output with this index.
+  __device__ void load_settings(int index, int slot, Settings& to) const {
+    to = settings[slot];
+    if (masks != nullptr) to.adjustment.mask = masks[index];
+  }
 };
 
 // Makes an adjustment in shared memory count the drafts on a row's path. The whole block calls it.
@@ -57,7 +64,7 @@ static __global__ void __launch_bounds__(kTileThreads, 4) summarise_kernel(Job j
   if (blockIdx.y >= job.step.counts->outputs) return await_previous_kernel();
   const Output output = job.step.outputs[blockIdx.y];
   Settings& settings = stored_settings.Alias();
-  if (threadIdx.x == 0) settings = job.settings[output.slot];
+  if (threadIdx.x == 0) job.load_settings(blockIdx.y, output.slot, settings);
   await_previous_kernel();
 
   TileShare share(job, job.logits.row(blockIdx.y));
