@@ -30,7 +30,7 @@ ReplyListener::ReplyListener(const Tokenizer& tokenizer, const PreparedRequest& 
     : tokenizer_(tokenizer),
       stop_tokens_(prepared.request.stop_tokens),
       events_(std::move(events)),
-      parser_(prepared.reasoning, prepared.stop_strings),
+      parser_(prepared.reasoning, prepared.stop_strings, prepared.calls),
       end_{.seed = prepared.request.sampling.seed} {}
 
 void ReplyListener::on_prompt_progress(int tokens_read) {
@@ -65,15 +65,18 @@ void ReplyListener::on_failure(std::string_view cause) {
 
 void ReplyListener::on_finish(Finish reason, int rounds) {
   end_.reason = reason_for(reason);
-  if (reason != Finish::kFailed) send_rest();
+  if (reason != Finish::kFailed) {
+    send_rest(reason == Finish::kStopToken ? Ending::kStop : Ending::kCut);
+  }
+  end_.call_cut = parser_.in_call();
   end_.rounds = rounds;
   if (events_.on_end) events_.on_end(end_);
 }
 
 // The reply must get its end even if its last text cannot be sent.
-void ReplyListener::send_rest() {
+void ReplyListener::send_rest(Ending ending) {
   try {
-    send(parser_.finish());
+    send(parser_.finish(ending));
   } catch (const std::exception& error) {
     on_failure(error.what());
     return;
@@ -84,9 +87,29 @@ void ReplyListener::send_rest() {
   }
 }
 
-void ReplyListener::send(const ReplyText& text) const {
-  if (events_.on_reasoning && !text.reasoning.empty()) events_.on_reasoning(text.reasoning);
-  if (events_.on_answer && !text.answer.empty()) events_.on_answer(text.answer);
+void ReplyListener::send(const ReplyPieces& pieces) {
+  for (const auto& [kind, text] : pieces) {
+    switch (kind) {
+      case ReplyPiece::Kind::kReasoning:
+        tokens_at_reasoning_ = end_.tokens;
+        if (events_.on_reasoning) events_.on_reasoning(text);
+        break;
+      case ReplyPiece::Kind::kAnswer:
+        if (events_.on_answer) events_.on_answer(text);
+        break;
+      case ReplyPiece::Kind::kCall:
+        // A call that took the place of </think> is no part of the reasoning.
+        if (!parser_.answering()) {
+          end_.reasoning_tokens = std::min(end_.reasoning_tokens, tokens_at_reasoning_);
+        }
+        ++end_.calls;
+        if (events_.on_call) events_.on_call(text);
+        break;
+      case ReplyPiece::Kind::kArguments:
+        if (events_.on_arguments) events_.on_arguments(text);
+        break;
+    }
+  }
 }
 
 }  // namespace lockstep

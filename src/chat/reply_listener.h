@@ -24,14 +24,15 @@ class ReplyListener final : public Listener {
   void on_finish(Finish reason, int rounds) override;
 
  private:
-  void send_rest();
-  void send(const ReplyText& text) const;
+  void send_rest(Ending ending);
+  void send(const ReplyPieces& pieces);
 
   const Tokenizer& tokenizer_;
   std::vector<Token> stop_tokens_;
   ReplyEvents events_;
   ReplyParser parser_;
   ReplyEnd end_;
+  int tokens_at_reasoning_ = 0;  // when the last of it was sent
 };
 
 }  // namespace lockstep

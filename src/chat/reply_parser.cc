@@ -5,11 +5,6 @@
 
 namespace lockstep {
 
-std::string_view trimmed(std::string_view text) {
-  text = text.substr(0, text.find_last_not_of(kSpaces) + 1);
-  return text.empty() ? text : text.substr(text.find_first_not_of(kSpaces));
-}
-
 Reasoning reasoning_after(std::string_view prompt) {
   prompt = trimmed(prompt);
   if (prompt.ends_with(kOpenTag)) return Reasoning::kOpen;
@@ -52,65 +47,90 @@ std::string StopScanner::push(std::string_view text) {
   return certain;
 }
 
-std::string StopScanner::finish() { return std::exchange(held_, {}); }
+std::string StopScanner::finish() {
+  for (Pattern& pattern : patterns_) pattern.matched = 0;
+  return std::exchange(held_, {});
+}
 
-ReplyParser::ReplyParser(Reasoning reasoning, std::span<const std::string> stop_strings)
+ReplyParser::ReplyParser(Reasoning reasoning, std::span<const std::string> stop_strings,
+                         const CallRules& rules)
     : stops_(stop_strings),
-      part_(reasoning == Reasoning::kNone       ? Part::kAnswer
-            : reasoning == Reasoning::kOptional ? Part::kUndecided
-                                                : Part::kReasoning),
-      reasoned_(part_ == Part::kReasoning),
+      place_(reasoning),
+      drafts_({.tools = rules.tools, .exact = rules.exact}),
+      answer_(rules),
+      reasoned_(place_.part() == ReplyPlace::Part::kReasoning),
       after_tag_(reasoning == Reasoning::kOpen) {}
 
-ReplyText ReplyParser::push(std::string_view bytes) {
-  ReplyText out = sort(decoder_.push(bytes));
-  out.answer = stops_.push(out.answer);
+ReplyPieces ReplyParser::push(std::string_view bytes) {
+  ReplyPieces pieces;
+  for (const char byte : decoder_.push(bytes)) take(byte, pieces);
+  return before_stop(pieces);
+}
+
+ReplyPieces ReplyParser::finish(Ending ending) {
+  ReplyPieces pieces;
+  for (const char byte : decoder_.finish()) take(byte, pieces);
+  release(pieces);
+  if (place_.part() == ReplyPlace::Part::kReasoning) end_in_reasoning(ending, pieces);
+  answer_.finish(ending, pieces);
+  ReplyPieces out = before_stop(pieces);
+  add_piece(ReplyPiece::Kind::kAnswer, stops_.finish(), out);
   return out;
 }
 
-ReplyText ReplyParser::finish() {
-  ReplyText out = sort(decoder_.finish());
-  release(out);
-  out.answer = stops_.push(out.answer);
-  out.answer += stops_.finish();
-  return out;
-}
-
-ReplyText ReplyParser::sort(std::string_view text) {
-  ReplyText out;
-  for (const char byte : text) take(byte, out);
-  return out;
-}
-
-void ReplyParser::take(char byte, ReplyText& out) {
-  const bool space = kSpaces.find(byte) != std::string_view::npos;
-  if (space && after_tag_) return;
+void ReplyParser::take(char byte, ReplyPieces& out) {
+  if (after_tag_ && is_blank(byte)) return;
   after_tag_ = false;
+  if (answering()) return answer_.push({&byte, 1}, out);
 
-  const std::string_view tag = part_ == Part::kUndecided ? kOpenTag : kCloseTag;
-  if (matched_ > 0 && byte != tag[matched_]) release(out);
-  if (part_ == Part::kAnswer) {
-    out.answer += byte;
-    return;
-  }
-  held_ += byte;
-  if (space) return;
-  if (byte != tag[matched_]) {
-    release(out);
-  } else if (++matched_ == tag.size()) {
-    part_ = part_ == Part::kUndecided ? Part::kReasoning : Part::kAnswer;
+  const size_t matched = place_.think_bytes();
+  const ReplyPlace::Mark mark = place_.push(byte);
+  if (mark == ReplyPlace::Mark::kThink || mark == ReplyPlace::Mark::kThinkEnd) {
     reasoned_ = after_tag_ = true;
     held_.clear();
-    matched_ = 0;
+    return send_reasoning(drafts_.text().size(), out);
   }
+  if (matched > 0 && place_.think_bytes() <= matched) release(out);
+  held_ += byte;
+  if (answering() || (place_.think_bytes() == 0 && !is_blank(byte))) release(out);
 }
 
 // What was held back is no tag after all.
-void ReplyParser::release(ReplyText& out) {
-  if (part_ == Part::kUndecided) part_ = Part::kAnswer;
-  (part_ == Part::kAnswer ? out.answer : out.reasoning) += held_;
+void ReplyParser::release(ReplyPieces& out) {
+  if (place_.part() == ReplyPlace::Part::kReasoning) {
+    ReplyPieces unused;
+    drafts_.push(held_, unused);
+    send_reasoning(drafts_.prose_end(), out);
+  } else {
+    answer_.push(held_, out);
+  }
   held_.clear();
-  matched_ = 0;
+}
+
+void ReplyParser::send_reasoning(size_t end, ReplyPieces& out) {
+  const std::string_view text = drafts_.text().substr(reasoning_sent_, end - reasoning_sent_);
+  add_piece(ReplyPiece::Kind::kReasoning, text, out);
+  reasoning_sent_ = end;
+}
+
+void ReplyParser::end_in_reasoning(Ending ending, ReplyPieces& out) {
+  ReplyPieces unused;
+  drafts_.finish(ending, unused);
+  const std::string_view calls = drafts_.text().substr(drafts_.prose_end());
+  const bool real = ending == Ending::kStop && !drafts_.in_call() && !trimmed(calls).empty();
+  send_reasoning(real ? drafts_.prose_end() : drafts_.text().size(), out);
+  if (real) answer_.push(calls, out);
+}
+
+// A stop string lies within one stretch of the answer's text.
+ReplyPieces ReplyParser::before_stop(const ReplyPieces& pieces) {
+  ReplyPieces out;
+  for (const auto& [kind, text] : pieces) {
+    if (stop_string()) break;
+    if (kind == ReplyPiece::Kind::kCall) add_piece(ReplyPiece::Kind::kAnswer, stops_.finish(), out);
+    add_piece(kind, kind == ReplyPiece::Kind::kAnswer ? stops_.push(text) : text, out);
+  }
+  return out;
 }
 
 }  // namespace lockstep

@@ -6,6 +6,8 @@
 #include <random>
 #include <tuple>
 
+#include "chat/parsed_reply.h"
+
 namespace lockstep {
 namespace {
 
@@ -14,16 +16,9 @@ using Parsed = std::tuple<std::string, std::string, std::string>;  // reasoning,
 
 Parsed parse(Reasoning reasoning, const Strings& pieces, const Strings& stops = {}) {
   ReplyParser parser(reasoning, stops);
-  ReplyText whole;
-  const auto add = [&](const ReplyText& text) {
-    require_utf8(text.reasoning, "a piece of reasoning");
-    require_utf8(text.answer, "a piece of the answer");
-    EXPECT_TRUE(text.reasoning.empty() || whole.answer.empty());
-    whole.reasoning += text.reasoning;
-    whole.answer += text.answer;
-  };
-  for (const std::string& piece : pieces) add(parser.push(piece));
-  add(parser.finish());
+  ParsedReply whole;
+  for (const std::string& piece : pieces) whole.add(parser.push(piece));
+  whole.add(parser.finish(Ending::kStop));
   return {whole.reasoning, whole.answer, parser.stop_string().value_or("")};
 }
 
@@ -78,10 +73,11 @@ TEST(ReplyParser, StopStringsMatchInTheAnswerOnly) {
 
 TEST(ReplyParser, HoldsBackOnlyWhatIsUncertain) {
   ReplyParser parser(Reasoning::kOpen, Strings{"stop"});
-  EXPECT_EQ(parser.push("one two\n<").reasoning, "one two");
-  EXPECT_EQ(parser.push("3").reasoning, "\n<3");
-  EXPECT_EQ(parser.push("</think> a st").answer, "a ");
-  EXPECT_EQ(parser.push("ep \n").answer, "step \n");
+  const auto push = [&](std::string_view bytes) { return ParsedReply().add(parser.push(bytes)); };
+  EXPECT_EQ(push("one two\n<").reasoning, "one two");
+  EXPECT_EQ(push("3").reasoning, "\n<3");
+  EXPECT_EQ(push("</think> a st").answer, "a ");
+  EXPECT_EQ(push("ep \n").answer, "step \n");
 }
 
 TEST(ReplyParser, AgreesWithTheDefinitionHoweverTheBytesAreCut) {

@@ -4,6 +4,11 @@
 
 namespace lockstep {
 
+std::string_view trimmed(std::string_view text) {
+  text = text.substr(0, text.find_last_not_of(kSpaces) + 1);
+  return text.empty() ? text : text.substr(text.find_first_not_of(kSpaces));
+}
+
 void Quoting::push(char byte) {
   if (run_ > 0 && byte != last_) end_run();
   if (byte == '\n') {

@@ -23,6 +23,8 @@ inline constexpr std::string_view kParameterEndTag = "</parameter>";
 
 inline constexpr std::string_view kSpaces = " \t\n\v\f\r";
 constexpr bool is_blank(char byte) { return byte == ' ' || (byte >= '\t' && byte <= '\r'); }
+// Without the ASCII whitespace at its ends.
+std::string_view trimmed(std::string_view text);
 
 // Follows Markdown far enough to tell where text is quoted: in a fence, between backticks, in an
 // indented block, or after other text on its line.

@@ -38,22 +38,24 @@ struct ValueType {
 };
 
 struct Signature {
+  const ValueType& type(std::string_view key) const;
+
   std::map<std::string, ValueType, std::less<>> parameters;
   ValueType others;  // of parameters that are not declared
 };
 
 class ToolTypes {
  public:
-  // Only copies: a schema is read when its tool is called.
+  // Never fails, and takes time in proportion to the schemas' size. Whatever is unknown, broken or
+  // too involved admits any value.
   explicit ToolTypes(std::span<const Tool> tools);
 
-  bool declares(std::string_view name) const { return schemas_.contains(name); }
-  // Never fails, and takes time in proportion to the schema's size. Whatever is unknown, broken or
-  // too involved admits any value.
-  Signature signature(std::string_view name) const;
+  bool declares(std::string_view name) const { return signatures_.contains(name); }
+  const Signature& signature(std::string_view name) const;
 
  private:
-  std::map<std::string, std::string, std::less<>> schemas_;
+  std::map<std::string, Signature, std::less<>> signatures_;
+  Signature undeclared_;
 };
 
 // How a reply is searched for calls.
