@@ -45,10 +45,9 @@ int Automaton::next(int state, int character) const {
   return edge != all.end() && edge->first <= character ? edge->target : kNowhere;
 }
 
-bool Budget::allows(size_t steps) { return (spent_ += steps) <= kMostSteps; }
-
 void Budget::spend(size_t steps) {
-  if (!allows(steps)) throw TooComplex("its automaton would be too large");
+  spent_ += steps;
+  if (spent_ > kMostSteps) throw TooComplex("its automaton would be too large");
 }
 
 const Automaton& everything() {

@@ -42,10 +42,9 @@ struct Automaton {
   std::vector<State> states;
 };
 
-// Bounds the work of one job. A step is some tens of nanoseconds, and at most as many bytes.
+// Bounds the work of one job. A step is some tens of nanoseconds.
 class Budget {
  public:
-  bool allows(size_t steps);
   void spend(size_t steps);  // fails with TooComplex
 
  private:

@@ -7,7 +7,6 @@
 
 #include "grammar/grammar.h"
 #include "grammar/text/characters.h"
-#include "grammar/text/lengths.h"
 #include "grammar/text/search.h"
 #include "grammar/text/spelling.h"
 
@@ -48,14 +47,8 @@ Automaton closed(const Automaton& content, std::string_view closer, Budget& budg
   });
 }
 
-Machine spelled(const Automaton& automaton, int least, int most,
-                Machine (*spell)(const Automaton&)) {
+Machine counted(Machine machine, int least, int most) {
   if (least > most) return {};
-  if (!text::countable(automaton, least, most)) {
-    Budget budget;
-    return spell(text::of_length(automaton, least, most, budget));
-  }
-  Machine machine = spell(automaton);
   machine.least = least;
   machine.most = most;
   return machine;
@@ -128,7 +121,7 @@ bool Language::contains(std::string_view text) const {
 }
 
 Machine Language::as_json(int least, int most) const {
-  return spelled(*automaton_, least, most, text::in_json);
+  return counted(text::in_json(*automaton_), least, most);
 }
 
 Machine Language::as_plain(int least, int most, std::string_view closer) const {
@@ -137,8 +130,8 @@ Machine Language::as_plain(int least, int most, std::string_view closer) const {
     return static_cast<int>(std::min<int64_t>(length + std::ssize(closer), kUnbounded));
   };
   Budget budget;
-  return spelled(closed(*automaton_, closer, budget), least == 0 ? 0 : with_closer(least),
-                 with_closer(most), text::in_utf8);
+  return counted(text::in_utf8(closed(*automaton_, closer, budget)),
+                 least == 0 ? 0 : with_closer(least), with_closer(most));
 }
 
 }  // namespace lockstep::grammar

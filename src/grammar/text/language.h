@@ -37,7 +37,7 @@ class Language {
   // Its strings of `least` to `most` characters, as JSON writes them, the quotes included.
   Machine as_json(int least, int most) const;
   // The same in plain UTF-8, and then `closer`, whose first occurrence in the bytes ends them.
-  // The closer is ASCII, and its first byte does not come again in it.
+  // The closer is ASCII, and has a first byte that does not come again in it.
   Machine as_plain(int least, int most, std::string_view closer) const;
 
  private:
