@@ -31,7 +31,7 @@ enum class Reading { kExact, kRounded };
 // The least value that is within a minimum however the two are read. A maximum is one for the
 // negated numbers.
 Decimal least_allowed(const NumberSet::Bound& bound, bool negated, Reading reading) {
-  const Decimal written = negated ? -Decimal::parse(bound.value) : Decimal::parse(bound.value);
+  Decimal written = negated ? -Decimal::parse(bound.value) : Decimal::parse(bound.value);
   const double rounded = written.rounded();
   const double above = std::nextafter(rounded, kInfinity);
   if (above == kInfinity && (bound.exclusive || rounded == kInfinity)) {
@@ -92,7 +92,7 @@ Automaton with_minus(Automaton numerals) {
   return numerals;
 }
 
-// There is a negative zero only where there are negative numbers.
+// A negative zero comes only with a minimum below zero, or with none.
 Automaton signed_within(const Automaton& numerals, Notation notation, const Interval& interval,
                         Budget& budget) {
   Automaton positive = unsigned_within(numerals, notation, interval, budget);

@@ -30,6 +30,7 @@ struct NumberSet {
 //   that matter, and exponents;
 // - a point or an exponent, in a set of integers;
 // - an exponent after anything but one digit from 1 to 9 and its fraction, as in 10e2 or 0e0;
+// - a negative zero, if the minimum is zero;
 // - what is out of a double's range, or within a double's step of an exclusive bound;
 // - in a set without integers, what is within 15 digits of one.
 Machine number_machine(const NumberSet& set);
