@@ -135,6 +135,7 @@ ChatModel::ChatModel(const Checkpoint& checkpoint)
       template_(std::make_unique<PromptTemplate>(checkpoint, tokenizer_)),
       stop_tokens_(
           find_stop_tokens(checkpoint.metadata(), tokenizer_, template_->named_token("eos_token"))),
+      guides_(tokenizer_, stop_tokens_),
       thinking_(recommended_sampling(checkpoint.metadata(), true)),
       direct_(recommended_sampling(checkpoint.metadata(), false)) {}
 
@@ -156,6 +157,7 @@ PreparedRequest ChatModel::prepare(const ChatRequest& request) const {
 
   const Demands demands =
       demands_of(request, prompt.reasoning, prompt.answer_start, template_->call_syntax());
+  prepared.request.new_guide = guides_.plan(demands);
   bool thinking = true;  // plain continuation wants no presence penalty either
   if (const auto* conversation = std::get_if<Conversation>(&request.prompt)) {
     prepared.calls = call_rules(*conversation, demands);

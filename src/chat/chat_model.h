@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "chat/guide/guides.h"
 #include "chat/reply.h"
 #include "chat/request.h"
 #include "chat/tools/types.h"
@@ -38,7 +39,8 @@ class ChatModel {
   bool has_template() const;
   const Sampling& default_sampling(bool thinking) const { return thinking ? thinking_ : direct_; }
 
-  // Fails, naming what is wrong with the request. The engine checks the ranges of numbers.
+  // Fails, naming what is wrong with the request. The engine checks the ranges of numbers. This
+  // object must outlive the request, whose guide uses it.
   PreparedRequest prepare(const ChatRequest& request) const;
   // The prompt that prepare() would give. It compiles no grammar.
   std::vector<Token> prompt_tokens(const ChatRequest& request) const;
@@ -52,6 +54,7 @@ class ChatModel {
   Tokenizer tokenizer_;
   std::unique_ptr<const PromptTemplate> template_;
   std::vector<Token> stop_tokens_;
+  Guides guides_;
   Sampling thinking_;
   Sampling direct_;
 };

@@ -301,7 +301,7 @@ TEST(ReplyListener, ReportsReasoningAndAnswer) {
   EXPECT_EQ(heard.bytes, "1\n</think>\n\n2<|im_end|>");
   EXPECT_EQ(heard.reasoning, "1");
   EXPECT_EQ(heard.answer, "2");
-  EXPECT_THAT(heard.end, FieldsAre(FinishReason::kStopToken, "", 6, 3, 9, 0, 0, 3U, ""));
+  EXPECT_THAT(heard.end, FieldsAre(FinishReason::kStopToken, "", 6, 3, 0, false, 9, 0, 0, 3U, ""));
 }
 
 TEST(ReplyListener, EndsTheRequestAtAStopString) {
@@ -310,7 +310,7 @@ TEST(ReplyListener, EndsTheRequestAtAStopString) {
   const Heard heard = hear(request, "123456", Finish::kLength);
   EXPECT_EQ(heard.answer, "12");
   EXPECT_THAT(heard.end,
-              FieldsAre(FinishReason::kStopString, "34", 4, 0, 9, 0, 0, ::testing::_, ""));
+              FieldsAre(FinishReason::kStopString, "34", 4, 0, 0, false, 9, 0, 0, ::testing::_, ""));
   const Heard cut_short = hear(request, "123", Finish::kLength);
   EXPECT_EQ(cut_short.answer, "123");
   EXPECT_EQ(cut_short.end.reason, FinishReason::kLength);

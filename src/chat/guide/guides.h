@@ -4,8 +4,7 @@
 #include <memory>
 #include <span>
 
-#include "chat/reply.h"
-#include "chat/request.h"
+#include "chat/guide/demands.h"
 #include "engine/guide.h"
 #include "text/tokenizer.h"
 
@@ -19,10 +18,9 @@ class Guides {
   Guides(const Tokenizer& tokenizer, std::span<const Token> stop_tokens);
   ~Guides();
 
-  // For Request::new_guide: empty if the reply is free. Fails, naming the keyword, on a response
-  // schema that cannot be enforced.
-  std::function<std::unique_ptr<Guide>()> plan(const ChatRequest& request, Reasoning reasoning,
-                                               CallSyntax syntax) const;
+  // For Request::new_guide: empty if the reply is free. Fails with BadSchema, naming the keyword, on
+  // a response schema that cannot be enforced. All slow work is done here, the first call's too.
+  std::function<std::unique_ptr<Guide>()> plan(const Demands& demands) const;
 
  private:
   struct Parts;
