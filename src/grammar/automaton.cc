@@ -104,7 +104,7 @@ void Automaton::begin_state() {
 
 void Automaton::advance(const Item& item, uint8_t byte, Alike& alike) {
   const Part& part = grammar_.parts[item.part];
-  if (part.kind == Kind::literal) {
+  if (part.kind == Kind::kLiteral) {
     const uint8_t expected = grammar_.text[item.at.state];
     if (!alike.narrow(byte, expected, expected)) return;
     if (item.at.state + 1 == part.end) {
@@ -145,7 +145,7 @@ void Automaton::pop_ended() {
       }
       schedule(frame);
       const Part& part = grammar_.parts[frame.part];
-      if (part.kind == Kind::repeat ? frame.count >= part.least : part.nullable) {
+      if (part.kind == Kind::kRepeat ? frame.count >= part.least : part.nullable) {
         ended_.push_back(frame.below);
       }
     }
@@ -184,20 +184,20 @@ void Automaton::enter(const Frame& frame) {
   const Part& part = grammar_.parts[frame.part];
   const std::span<const int> children = grammar_.children(part);
   switch (part.kind) {
-    case Kind::literal:
+    case Kind::kLiteral:
       if (part.begin < part.end) items_.push_back({frame.part, {part.begin}, frame.below});
       break;
-    case Kind::machine:
+    case Kind::kMachine:
       items_.push_back({frame.part, {}, frame.below});
       break;
-    case Kind::pair:
+    case Kind::kPair:
       schedule({children[0], 0, push({children[1], 0, frame.below})});
       if (grammar_.parts[children[0]].nullable) schedule({children[1], 0, frame.below});
       break;
-    case Kind::choice:
+    case Kind::kChoice:
       for (const int option : children) schedule({option, 0, frame.below});
       break;
-    case Kind::repeat:
+    case Kind::kRepeat:
       if (frame.count < part.most) {
         const bool counts = part.most != kUnbounded || frame.count < part.least;
         schedule({children[0], 0, push({frame.part, frame.count + counts, frame.below})});

@@ -70,7 +70,8 @@ Node Builder::literal(std::string_view bytes) {
   std::string& text = parts_->draft.text;
   const int begin = text.size();
   text += bytes;
-  return parts_->add({.kind = Kind::literal, .begin = begin, .end = static_cast<int>(text.size())});
+  return parts_->add(
+      {.kind = Kind::kLiteral, .begin = begin, .end = static_cast<int>(text.size())});
 }
 
 Node Builder::machine(Machine machine) {
@@ -83,7 +84,7 @@ Node Builder::machine(Machine machine) {
   parts.charge(counted->bytes_held());
   const int index = parts.draft.machines.size();
   parts.draft.machines.push_back(std::move(counted));
-  const Node node = parts.add({.kind = Kind::machine, .begin = index, .end = index + 1});
+  const Node node = parts.add({.kind = Kind::kMachine, .begin = index, .end = index + 1});
   parts.machines.emplace(key, node);
   return node;
 }
@@ -92,14 +93,14 @@ Node Builder::sequence(std::span<const Node> parts) {
   if (parts.empty()) return literal("");
   Node tail = parts.back();
   for (size_t head = parts.size() - 1; head-- > 0;) {
-    tail = parts_->add(parts_->linked({.kind = Kind::pair}, std::array{parts[head], tail}));
+    tail = parts_->add(parts_->linked({.kind = Kind::kPair}, std::array{parts[head], tail}));
   }
   return tail;
 }
 
 Node Builder::choice(std::span<const Node> options) {
   if (options.size() == 1) return options[0];
-  return parts_->add(parts_->linked({.kind = Kind::choice}, options));
+  return parts_->add(parts_->linked({.kind = Kind::kChoice}, options));
 }
 
 Node Builder::repeat(Node item, int least, int most) {
@@ -107,13 +108,13 @@ Node Builder::repeat(Node item, int least, int most) {
   if (least > most) return choice({});
   if (most == 0) return literal("");
   return parts_->add(
-      parts_->linked({.kind = Kind::repeat, .least = least, .most = most}, std::array{item}));
+      parts_->linked({.kind = Kind::kRepeat, .least = least, .most = most}, std::array{item}));
 }
 
 Node Builder::declare() { return choice({}); }
 
 void Builder::define(Node rule, Node body) {
-  (*parts_)[rule] = parts_->linked({.kind = Kind::choice}, std::array{body});
+  (*parts_)[rule] = parts_->linked({.kind = Kind::kChoice}, std::array{body});
 }
 
 std::shared_ptr<const Grammar> Builder::finish(Node root) {

@@ -42,7 +42,7 @@ void Masker::write(int state, TokenMask mask) {
 bool Masker::is_wide(const Item& item) const {
   if (item.part == Automaton::kEnd) return false;
   const Part& part = grammar_.parts[item.part];
-  if (part.kind != Part::Kind::machine) return false;
+  if (part.kind != Part::Kind::kMachine) return false;
   int bytes = 0;
   for (const Machine::Edge& edge : grammar_.machine(part).edges(item.at.state)) {
     bytes += edge.last - edge.first + 1;

@@ -23,10 +23,10 @@ Grammar extract(const Grammar& draft, int root, std::vector<int> order) {
   for (size_t next = 0; next < order.size(); ++next) {
     const Part& old = draft.parts[order[next]];
     Part& part = copy.parts.emplace_back(old);
-    if (old.kind == Kind::literal) {
+    if (old.kind == Kind::kLiteral) {
       part.begin = copy.text.size();
       copy.text.append(draft.text, old.begin, old.end - old.begin);
-    } else if (old.kind == Kind::machine) {
+    } else if (old.kind == Kind::kMachine) {
       part.begin = copy.machines.size();
       copy.machines.push_back(draft.machines[old.begin]);
     } else {
@@ -50,7 +50,7 @@ std::vector<int> heights(const Grammar& draft, const Parents& parents, Admits ad
   std::priority_queue<Entry, std::vector<Entry>, std::greater<>> queue;
   for (int index = 0; index < std::ssize(draft.parts); ++index) {
     const Part& part = draft.parts[index];
-    if (part.is_leaf() ? admits(part) : part.kind == Kind::repeat && part.least == 0) {
+    if (part.is_leaf() ? admits(part) : part.kind == Kind::kRepeat && part.least == 0) {
       queue.emplace(0, index);
     }
   }
@@ -63,8 +63,8 @@ std::vector<int> heights(const Grammar& draft, const Parents& parents, Admits ad
     for (const int parent : parents[index]) {
       if (result[parent] != kNone) continue;
       const Part& part = draft.parts[parent];
-      if (part.kind != Kind::pair) {
-        queue.emplace(height + (part.kind == Kind::repeat), parent);
+      if (part.kind != Kind::kPair) {
+        queue.emplace(height + (part.kind == Kind::kRepeat), parent);
         continue;
       }
       const int head = result[draft.links[part.begin]];
@@ -82,10 +82,10 @@ void prune(Grammar& draft) {
     for (const int child : draft.children(draft.parts[index])) parents[child].push_back(index);
   }
   const std::vector<int> height = heights(draft, parents, [&](const Part& leaf) {
-    return leaf.kind == Kind::literal || !draft.machine(leaf).empty();
+    return leaf.kind == Kind::kLiteral || !draft.machine(leaf).empty();
   });
   const std::vector<int> empty_height = heights(draft, parents, [&](const Part& leaf) {
-    if (leaf.kind == Kind::literal) return leaf.begin == leaf.end;
+    if (leaf.kind == Kind::kLiteral) return leaf.begin == leaf.end;
     return !draft.machine(leaf).empty() && draft.machine(leaf).accepts({});
   });
   for (int index = 0; index < std::ssize(draft.parts); ++index) {
@@ -97,7 +97,7 @@ void prune(Grammar& draft) {
     part.end = std::remove_if(links + part.begin, links + part.end,
                               [&](int child) { return height[child] == kNone; }) -
                links;
-    if (part.kind == Kind::repeat && part.begin == part.end) part.most = 0;
+    if (part.kind == Kind::kRepeat && part.begin == part.end) part.most = 0;
   }
 }
 
@@ -106,13 +106,13 @@ std::vector<int> in_order(const Grammar& draft) {
   const auto beginners = [&](int index) {
     const Part& part = draft.parts[index];
     const std::span<const int> children = draft.children(part);
-    const bool head_only = part.kind == Kind::pair && !draft.parts[children[0]].nullable;
+    const bool head_only = part.kind == Kind::kPair && !draft.parts[children[0]].nullable;
     return head_only ? children.first(1) : children;
   };
   std::vector<int> waiting(draft.parts.size());
   for (int index = 0; index < std::ssize(draft.parts); ++index) {
     for (const int child : beginners(index)) {
-      if (draft.parts[index].kind == Kind::repeat && draft.parts[child].nullable) {
+      if (draft.parts[index].kind == Kind::kRepeat && draft.parts[child].nullable) {
         fail("a grammar repeats a part that may be empty");
       }
       ++waiting[child];

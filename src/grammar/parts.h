@@ -12,9 +12,9 @@
 namespace lockstep::grammar {
 
 struct Part {
-  enum class Kind : uint8_t { literal, machine, pair, choice, repeat };
+  enum class Kind : uint8_t { kLiteral, kMachine, kPair, kChoice, kRepeat };
 
-  Kind kind = Kind::choice;
+  Kind kind = Kind::kChoice;
   bool nullable = false;
   // A literal's range of Grammar::text, the index of a machine, or else a range of Grammar::links.
   int begin = 0;
@@ -23,7 +23,7 @@ struct Part {
   int most = 0;
   int height = 0;  // the fewest frames that a matcher needs to get through it
 
-  bool is_leaf() const { return kind == Kind::literal || kind == Kind::machine; }
+  bool is_leaf() const { return kind == Kind::kLiteral || kind == Kind::kMachine; }
 };
 
 // Once it is finished, each part accepts something and comes before those that can begin it.
