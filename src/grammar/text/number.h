@@ -25,9 +25,8 @@ struct NumberSet {
 // Whatever it accepts is in the set, also once it is read as a double. Fails with TooComplex on a
 // divisor that it cannot follow: a large one, or one such as 0.01, whose multiples a validator that
 // divides doubles does not all recognise. Left out, of the spellings and of the set:
-// - over 20 digits after the point, or before it unless a bound has as many; with a divisor, over
-// 15
-//   that matter, and exponents;
+// - over 20 digits after the point, or before it unless a bound has as many;
+// - with a divisor, exponents, and over 15 digits that matter;
 // - a point or an exponent, in a set of integers;
 // - an exponent after anything but one digit from 1 to 9 and its fraction, as in 10e2 or 0e0;
 // - a negative zero, if the minimum is zero;
