@@ -178,7 +178,8 @@ std::string PromptTemplate::named_token(const std::string& name) const {
 
 Prompt PromptTemplate::render(const Conversation& conversation) const {
   check_messages(conversation);
-  if (usable() && !conversation.tools.empty()) check_tools(habits_);
+  const bool may_call = conversation.tool_choice.mode != ToolChoice::Mode::kNone;
+  if (usable() && may_call && !conversation.tools.empty()) check_tools(habits_);
   // A reply that has made its calls is finished.
   const bool continued = conversation.continue_last && conversation.messages.back().calls.empty();
   const std::span<const Message> history(conversation.messages.data(),

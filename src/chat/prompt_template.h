@@ -28,7 +28,7 @@ class PromptTemplate {
   PromptTemplate(const Checkpoint& checkpoint, const Tokenizer& tokenizer);
 
   bool usable() const { return template_.has_value(); }
-  // With CallSyntax::kNone, render() refuses a conversation that has tools.
+  // With CallSyntax::kNone, render() refuses a conversation in which a tool may be called.
   CallSyntax call_syntax() const { return habits_.call_syntax; }
   // The spelling of a token such as "eos_token". Empty if the model has none.
   std::string named_token(const std::string& name) const;

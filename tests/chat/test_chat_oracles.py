@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-import subprocess
 import unicodedata
 
 import gguf
@@ -57,18 +56,6 @@ def random_texts(count):
 
 
 TEXTS = VARIED + list(random_texts(1500))
-
-
-@pytest.fixture
-def probe(build):
-    def run(model, requests):
-        done = subprocess.run(
-            [build / "probe_chat", model], input=json.dumps(requests).encode(), capture_output=True
-        )
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
-
-    return run
 
 
 def check_ids(probe, model, folder):
@@ -255,11 +242,10 @@ def test_smollm_prompts(probe, smollm, smollm_model):
 def test_reference_prompts(probe, pocket, pocket_model):
     cases = read_json(pocket / "reference" / "cases.json")["cases"]
     requests = [{"raw": case["text"]} for case in cases]
-    # A message does not carry tool calls.
-    chats = [c for c in cases if "messages" in c and "tool_calls" not in json.dumps(c["messages"])]
+    chats = [case for case in cases if "messages" in case]
     for case in chats:
         request = {"messages": case["messages"], "thinking": case["enable_thinking"]}
-        requests.append(request | {"variables": {"tools": case.get("tools")}})
+        requests.append(request | {"tools": case.get("tools") or []})
     assert chats
     for case, result in zip(cases + chats, probe(pocket_model, requests), strict=True):
         assert result == {"ids": case["prompt_ids"], "text": case["text"]}, case["name"]
