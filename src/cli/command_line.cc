@@ -47,14 +47,19 @@ std::optional<std::string> given(const CLI::App& app, std::string_view name) {
 }
 
 // Only flags are checked, since a file or the environment may hold settings for both forms.
-void check_bench_form(const CLI::App& app, const Settings& settings) {
-  const bool remote = !settings.bench.url.empty();
-  const unsigned other_form = remote ? kBench : kBenchUrl;
+void check_form(const CLI::App& app, std::string_view flag, bool chosen, unsigned without,
+                unsigned with) {
   for (const Setting& setting : setting_table()) {
-    if ((setting.verbs & kEitherBench) == other_form && given(app, flag_of(setting))) {
-      fail_usage("{} {} --url", flag_of(setting), remote ? "has no meaning with" : "needs");
+    if ((setting.verbs & (without | with)) == (chosen ? without : with) &&
+        given(app, flag_of(setting))) {
+      fail_usage("{} {} {}", flag_of(setting), chosen ? "has no meaning with" : "needs", flag);
     }
   }
+}
+
+void check_bench_form(const CLI::App& app, const Settings& settings) {
+  const bool remote = !settings.bench.url.empty();
+  check_form(app, "--url", remote, kBench, kBenchUrl);
   if (!remote && !given(app, "MODEL")) {
     fail_usage("MODEL is required, or --url; see `lockstep bench --help`");
   }
@@ -79,6 +84,9 @@ Settings gather_settings(const CLI::App& app, const Verb& verb) {
     if (!option->empty()) setting.field.assign(settings, option->results(), flag);
   }
   if (verb.bit == kEitherBench) check_bench_form(app, settings);
+  if (verb.bit == kEitherEval) {
+    check_form(app, "--tasks", !settings.eval.tasks_file.empty(), kEval, kEvalTasks);
+  }
   check_draft_rows(settings.draft);
   settings.model = given(app, "MODEL").value_or("");
   if (!verb.text_argument.empty()) settings.text = given(app, verb.text_argument);

@@ -75,11 +75,12 @@ Quality measure(const Windows& windows, const Side& model, const Side* reference
 }  // namespace
 
 Exit eval(const Settings& settings) {
+  if (!settings.eval.tasks_file.empty()) return eval_tasks(settings);
   const Stopwatch watch;
   const Settings chosen = completed(settings);
   const std::string text = read_corpus(chosen);
   const Side model(chosen, open_device(chosen));
-  const std::unique_ptr<Side> reference = open_reference(model);
+  const std::unique_ptr<Side> reference = open_reference(model, ReferenceVocabulary::kSame);
 
   std::vector<Token> tokens = tokens_of(text, model.tokenizer);
   const size_t text_tokens = tokens.size();

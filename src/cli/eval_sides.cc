@@ -54,7 +54,7 @@ EvalSide Side::description() const {
   return {files.path.string(), settings.quant, device->name(), Numerics(settings, *device)};
 }
 
-std::unique_ptr<Side> open_reference(const Side& model) {
+std::unique_ptr<Side> open_reference(const Side& model, ReferenceVocabulary vocabulary) {
   if (!model.settings.reference.wanted()) return nullptr;
   const Settings settings = reference_settings(model.settings);
   const bool same_device = settings.device == model.settings.device &&
@@ -62,7 +62,7 @@ std::unique_ptr<Side> open_reference(const Side& model) {
   try {
     auto reference =
         std::make_unique<Side>(settings, same_device ? model.device : open_device(settings));
-    require_same_vocabulary(model, *reference);
+    if (vocabulary == ReferenceVocabulary::kSame) require_same_vocabulary(model, *reference);
     if (reference->description() == model.description()) {
       log::warning("the reference is the same model under the same settings");
     }

@@ -23,7 +23,9 @@ struct Side {
   PlannedModel planned;
 };
 
-// Nothing unless the model's settings ask for one. Fails if its vocabulary is not the model's.
-std::unique_ptr<Side> open_reference(const Side& model);
+enum class ReferenceVocabulary { kSame, kAny };
+
+// Nothing unless the model's settings ask for one.
+std::unique_ptr<Side> open_reference(const Side& model, ReferenceVocabulary vocabulary);
 
 }  // namespace lockstep::cli

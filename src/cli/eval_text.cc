@@ -10,12 +10,6 @@ using Row = std::vector<std::string>;
 // A standard error from fewer is itself uncertain by a quarter or more.
 constexpr int kEnoughWindows = 10;
 
-std::string describe(const EvalSide& side) {
-  return fmt::format("{}{}, {}, on {}", side.path,
-                     side.quant ? " as " + lower_case(traits(*side.quant).name) : "",
-                     side.numerics.text(), side.device);
-}
-
 Row row(const char* name, const Estimate& estimate, int decimals) {
   return {name, fmt::format("{:.{}f}", estimate.value, decimals),
           estimate.error ? fmt::format("{:.{}f}", *estimate.error, decimals) : "-"};
@@ -23,9 +17,14 @@ Row row(const char* name, const Estimate& estimate, int decimals) {
 
 }  // namespace
 
+std::string EvalSide::text() const {
+  return fmt::format("{}{}, {}, on {}", path, quant ? " as " + lower_case(traits(*quant).name) : "",
+                     numerics.text(), device);
+}
+
 void print_text(const EvalReport& report) {
-  std::vector<Row> heading{{"model", describe(report.model)}};
-  if (report.reference) heading.push_back({"reference", describe(*report.reference)});
+  std::vector<Row> heading{{"model", report.model.text()}};
+  if (report.reference) heading.push_back({"reference", report.reference->text()});
   heading.push_back({"text", fmt::format("{} tokens", report.text_tokens)});
   heading.push_back(
       {"windows", fmt::format("{} of {} tokens, the last {} scored, in {:.1f} s", report.windows,

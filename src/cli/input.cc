@@ -64,9 +64,11 @@ std::string read_text_file(const std::string& path, size_t most_bytes) {
 }
 
 std::string read_input(const std::string& path) {
-  return path == "-" ? read_text(stdin, "standard input", kMostPromptBytes)
+  return path == "-" ? read_text(stdin, input_name(path), kMostPromptBytes)
                      : read_text_file(path, kMostPromptBytes);
 }
+
+std::string input_name(const std::string& path) { return path == "-" ? "standard input" : path; }
 
 std::optional<std::string> given_text(const Settings& settings) {
   if (settings.text) {

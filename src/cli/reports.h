@@ -173,6 +173,7 @@ struct VerifyReport {
 
 // One of the two things that `eval` compares.
 struct EvalSide {
+  std::string text() const;
   bool operator==(const EvalSide&) const = default;
 
   std::string path;

@@ -1,6 +1,5 @@
-#include <nlohmann/json.hpp>
-
 #include "base/letter_case.h"
+#include "cli/json_output.h"
 #include "cli/reports.h"
 #include "cli/terminal.h"
 
@@ -8,11 +7,6 @@ namespace lockstep::cli {
 namespace {
 
 using Json = nlohmann::ordered_json;
-
-// For a terminal it is ASCII, since JSON lets U+0080 to U+009F, which steer one, stand as they are.
-void print_object(const Json& object) {
-  print("{}\n", object.dump(-1, ' ', is_terminal(Stream::kOutput), Json::error_handler_t::replace));
-}
 
 template <class Range, class Convert>
 Json array_of(const Range& items, const Convert& convert) {
@@ -168,14 +162,10 @@ Json estimate_object(const Estimate& estimate) {
   return {{"value", estimate.value}, {"standard_error", or_null(estimate.error)}};
 }
 
-Json side_object(const EvalSide& side, const Estimate& perplexity) {
-  return {{"model", side.path},
-          {"quant", side.quant ? Json(lower_case(traits(*side.quant).name)) : Json()},
-          {"device", side.device},
-          {"kv", side.numerics.kv},
-          {"prefill_activations", side.numerics.prefill_activations},
-          {"attention_sidecar", path_or_null(side.numerics.attention_sidecar)},
-          {"perplexity", estimate_object(perplexity)}};
+Json scored_side(const EvalSide& side, const Estimate& perplexity) {
+  Json object = side_object(side);
+  object["perplexity"] = estimate_object(perplexity);
+  return object;
 }
 
 Json divergence_object(const Divergence& divergence) {
@@ -186,6 +176,20 @@ Json divergence_object(const Divergence& divergence) {
 }
 
 }  // namespace
+
+// For a terminal it is ASCII, since JSON lets U+0080 to U+009F, which steer one, stand as they are.
+void print_object(const Json& object) {
+  print("{}\n", object.dump(-1, ' ', is_terminal(Stream::kOutput), Json::error_handler_t::replace));
+}
+
+Json side_object(const EvalSide& side) {
+  return {{"model", side.path},
+          {"quant", side.quant ? Json(lower_case(traits(*side.quant).name)) : Json()},
+          {"device", side.device},
+          {"kv", side.numerics.kv},
+          {"prefill_activations", side.numerics.prefill_activations},
+          {"attention_sidecar", path_or_null(side.numerics.attention_sidecar)}};
+}
 
 void print_json(const TokenizeReport& report) {
   print_object({{"tokens", report.tokens}, {"pieces", report.pieces}});
@@ -274,11 +278,11 @@ void print_json(const VerifyReport& report) {
 
 void print_json(const EvalReport& report) {
   Json object{{"version", LOCKSTEP_VERSION}};
-  object.update(side_object(report.model, report.quality.perplexity));
+  object.update(scored_side(report.model, report.quality.perplexity));
   const std::optional<Divergence>& divergence = report.quality.divergence;
   const bool compared = report.reference && divergence;
   object["reference"] =
-      compared ? side_object(*report.reference, divergence->reference_perplexity) : Json();
+      compared ? scored_side(*report.reference, divergence->reference_perplexity) : Json();
   object["comparison"] = compared ? divergence_object(*divergence) : Json();
   object["text"] = {{"tokens", report.text_tokens},
                     {"context", report.context},

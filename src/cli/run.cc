@@ -23,18 +23,18 @@ void check_combination(const Settings& settings, const std::optional<std::string
   if (settings.raw && (settings.system || settings.think)) {
     log::warning("--system and --think have no effect with --raw");
   }
+  if (settings.raw && settings.max_think_tokens) {
+    log::warning("--max-think-tokens has no effect with --raw");
+  }
   if (settings.top_logprobs > 0 && !settings.json) {
     log::warning("--top-logprobs has no effect without --json");
   }
 }
 
-ChatRequest make_request(const Settings& settings, decltype(ChatRequest::prompt) prompt) {
-  return {.prompt = std::move(prompt),
-          .sampling = settings.sampling,
-          .seed = settings.seed,
-          .max_tokens = settings.max_tokens,
-          .stop_strings = settings.stop,
-          .top_logprobs = settings.top_logprobs};
+std::optional<std::string> read_schema(const Settings& settings) {
+  constexpr size_t kMostBytes = 16 << 20;
+  if (!settings.schema_file) return std::nullopt;
+  return read_text_file(*settings.schema_file, kMostBytes);
 }
 
 // What `run` needs before it loads the weights.
@@ -42,6 +42,7 @@ class Session {
  public:
   explicit Session(const Settings& settings)
       : settings_(settings),
+        schema_(read_schema(settings)),
         device_(open_device(settings)),
         files_(settings),
         config_(read_config(*files_.checkpoint)),
@@ -49,14 +50,14 @@ class Session {
     if (!settings.raw && !model_.has_template()) {
       fail("{} has no chat template; --raw continues a text without one", settings.model);
     }
+    if (schema_) check_schema();
   }
 
   Exit answer_once(std::string prompt) const {
     // The line end that closes a file is no part of the message in it.
     if (!settings_.raw && !settings_.text) prompt.erase(prompt.find_last_not_of('\n') + 1);
-    const PreparedRequest prepared = settings_.raw
-                                         ? model_.prepare(make_request(settings_, RawText{prompt}))
-                                         : prepare_turn(new_conversation(), prompt);
+    const PreparedRequest prepared =
+        settings_.raw ? prepare(RawText{prompt}) : prepare_turn(new_conversation(), prompt);
     // The engine would refuse it too, but only after the weights are loaded.
     const int context = settings_.context > 0 ? settings_.context : config_.context;
     check_request(prepared.request, {.context = context, .vocabulary = config_.vocabulary});
@@ -89,15 +90,35 @@ class Session {
   }
 
  private:
+  PreparedRequest prepare(decltype(ChatRequest::prompt) prompt) const {
+    return model_.prepare({.prompt = std::move(prompt),
+                           .sampling = settings_.sampling,
+                           .seed = settings_.seed,
+                           .max_tokens = settings_.max_tokens,
+                           .stop_strings = settings_.stop,
+                           .schema = schema_,
+                           .top_logprobs = settings_.top_logprobs});
+  }
+
+  // A chat would refuse it only at the first message, after the weights are loaded.
+  void check_schema() const {
+    try {
+      model_.prepare({.prompt = std::vector<Token>{0}, .schema = schema_});
+    } catch (const Error& error) {
+      fail("{}: {}", settings_.schema_file.value_or(""), error.what());
+    }
+  }
+
   Conversation new_conversation() const {
-    Conversation conversation{.thinking = settings_.think};
+    Conversation conversation{.thinking = settings_.think,
+                              .think_budget = settings_.max_think_tokens};
     if (settings_.system) conversation.messages.push_back({"system", *settings_.system});
     return conversation;
   }
 
   PreparedRequest prepare_turn(Conversation conversation, const std::string& message) const {
     conversation.messages.push_back({"user", message});
-    return model_.prepare(make_request(settings_, std::move(conversation)));
+    return prepare(std::move(conversation));
   }
 
   LoadedEngine load() const {
@@ -124,6 +145,7 @@ class Session {
   }
 
   const Settings& settings_;
+  std::optional<std::string> schema_;
   std::unique_ptr<Device> device_;
   ModelFiles files_;
   ModelConfig config_;

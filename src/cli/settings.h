@@ -65,6 +65,8 @@ struct Settings {
   bool raw = false;
   std::optional<std::string> system;
   std::optional<bool> think;
+  std::optional<int> max_think_tokens;
+  std::optional<std::string> schema_file;
 
   // What is absent is the model's own default.
   std::optional<int> max_tokens;
@@ -88,6 +90,9 @@ struct Settings {
     std::optional<std::string> text_file;
     std::optional<int> windows;  // zero is all; the default depends on the reference
     int scored = 0;              // zero is the second half of a window
+    std::string tasks_file;      // empty to score a text
+    int lanes = 16;
+    float significance = 0.05F;
   } eval;
 
   // What `eval` compares the model with. What is absent is as for the model.

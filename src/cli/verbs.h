@@ -7,7 +7,7 @@
 
 namespace lockstep::cli {
 
-enum class Exit { kSuccess = 0, kFailure = 1, kUsage = 2, kInterrupted = 130 };
+enum class Exit { kSuccess = 0, kFailure = 1, kUsage = 2, kLoss = 3, kInterrupted = 130 };
 
 // A command or a setting that is wrong whatever the model. It ends the program with Exit::kUsage.
 class UsageError : public Error {
@@ -27,6 +27,7 @@ Exit bench_url(const Settings& settings);  // what bench() does with --url
 Exit info(const Settings& settings);
 Exit verify(const Settings& settings);
 Exit eval(const Settings& settings);
+Exit eval_tasks(const Settings& settings);  // what eval() does with --tasks
 Exit quantize(const Settings& settings);
 Exit pull(const Settings& settings);
 Exit tokenize(const Settings& settings);
@@ -41,9 +42,11 @@ enum VerbBits : unsigned {
   kServe = 1U << 5,
   kBenchUrl = 1U << 6,
   kVerify = 1U << 7,
-  kEval = 1U << 8,
+  kEval = 1U << 8,  // without --tasks
   kQuantize = 1U << 9,
+  kEvalTasks = 1U << 10,
   kEitherBench = kBench | kBenchUrl,
+  kEitherEval = kEval | kEvalTasks,
   kEveryVerb = ~0U,
 };
 
@@ -61,7 +64,7 @@ inline constexpr Verb kVerbs[] = {
     {"bench", kEitherBench, bench, "Measure prefill and decode, or a server under load"},
     {"info", kInfo, info, "Describe a model, its memory plan and the route of each op"},
     {"verify", kVerify, verify, "Check that batching and drafts change no bit of a reply"},
-    {"eval", kEval, eval, "Measure perplexity, and the divergence from a reference"},
+    {"eval", kEitherEval, eval, "Measure perplexity or score tasks, alone or against a reference"},
     {"quantize", kQuantize, quantize, "Write a 16-bit model or drafter as a quantised file"},
     {"pull", kPull, pull, "Download a model and print its path"},
     {"tokenize", kTokenize, tokenize, "Print the token ids of a text", "TEXT"},

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import struct
 
@@ -163,3 +164,25 @@ def test_ctrl_c_ends_a_single_reply(lockstep, endless):
         rest, log = process.communicate()
     assert process.returncode == 130
     assert rest.endswith(b"\n") and b"tok/s" in log
+
+
+def test_a_schema_binds_the_answer_and_not_the_thinking(lockstep, gguf, tmp_path):
+    schema = {"type": "object", "properties": {"sum": {"enum": [7]}}, "required": ["sum"]}
+    path = tmp_path / "schema.json"
+    path.write_text(json.dumps(schema | {"additionalProperties": False}), encoding="utf-8-sig")
+    command = "run", gguf, "What is 3 + 4?", "--temperature", 0, "--max-tokens", 200
+    reply = lockstep.json(*command, "--schema", path)
+    assert json.loads(reply["text"]) == {"sum": 7}
+    assert reply["reasoning"] == lockstep.json(*command)["reasoning"] != ""
+
+    path.write_text('{"$ref": "other.json"}')
+    assert re.search(r"schema\.json: .*\$ref", lockstep.error(*command, "--schema", path))
+
+
+def test_a_budget_closes_the_thinking(lockstep, gguf):
+    command = "run", gguf, "What is 31 + 47?", "--temperature", 0, "--max-tokens", 100
+    free, bounded = lockstep.json(*command), lockstep.json(*command, "--max-think-tokens", 4)
+    assert bounded["tokens"][:4] == free["tokens"][:4]
+    assert "Tens" in free["reasoning"]
+    assert "Tens" not in bounded["reasoning"]
+    assert bounded["text"]
