@@ -5,8 +5,10 @@ import re
 import subprocess
 import time
 import urllib.request
+from contextlib import ExitStack
 
 import pytest
+from apis import KINDS
 from prometheus_client.parser import text_string_to_metric_families
 from wire import PATIENCE
 
@@ -98,3 +100,30 @@ def start_server(build, pocket, tmp_path):
     yield start
     for started in servers:
         started.stop()
+
+
+@pytest.fixture(scope="session")
+def apis(server):
+    """Each API of the shared server, under its class and whether it streams."""
+    with ExitStack() as stack:
+        clients = {kind: stack.enter_context(kind.connect(server)) for kind in KINDS}
+        yield {
+            (kind, streamed): kind(client, streamed)
+            for kind, client in clients.items()
+            for streamed in (False, True)
+        }
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def streamed(request):
+    return request.param
+
+
+@pytest.fixture
+def api(apis, kind, streamed):
+    return apis[kind, streamed]

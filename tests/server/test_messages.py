@@ -23,6 +23,7 @@ EVENT = TypeAdapter(RawMessageStreamEvent)
 THINK = {"type": "adaptive"}
 ASK = [turn("user", SUM)]
 TOOL = {"name": "Bash", "input_schema": {"type": "object"}, "strict": True}
+RESULT = {"type": "tool_result", "tool_use_id": "a"}
 HOSTED = {"type": "web_search_20250305", "name": "web_search"}
 
 
@@ -206,7 +207,6 @@ def test_a_request_like_claude_codes(server):
     reply = Message.model_validate_json(post(server, "/v1/messages?beta=true", body).content)
     expected = chat(server, meant, temperature=0)
     assert (*texts(reply), reply.usage.input_tokens) == expected
-    body |= {"tools": [TOOL], "tool_choice": {"type": "none"}}
     counted = post(server, "/v1/messages/count_tokens?beta=true", body)
     assert counted.json() == {"input_tokens": expected[2]}
 
@@ -227,7 +227,9 @@ def saying(*blocks):
         (saying("a"), "messages[0].content[0]"),
         (saying({"type": "text"}), "messages[0].content[0].text"),
         (saying({"type": "hologram"}), "messages[0].content[0].type"),
-        (saying(text("a"), {"type": "tool_result", "tool_use_id": "a"}), "messages[0].content[1]"),
+        (saying(text("a"), RESULT | {"content": 3}), "messages[0].content[1].content"),
+        (saying(RESULT | {"content": [RESULT]}), "messages[0].content[0].content[0]"),
+        ({"messages": [turn("assistant", [RESULT])]}, "messages[0].content[0]"),
         (saying({"type": "tool_use", "id": "a", "input": {}}), "messages[0].content[0]"),
         ({"system": 3}, "system"),
         ({"system": [{"type": "image"}]}, "system[0].type"),
@@ -236,11 +238,15 @@ def saying(*blocks):
         ({"stop_sequences": ["a" * 4097]}, "stop_sequences[0]"),
         ({"stop_sequences": [1]}, "stop_sequences[0]"),
         ({"thinking": {"type": "deep"}}, "thinking.type"),
-        ({"tools": [HOSTED, TOOL]}, "tools"),
-        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools"),
+        ({"thinking": {"budget_tokens": -2}}, "thinking.budget_tokens"),
+        ({"tools": [TOOL, HOSTED, TOOL]}, "tools[2].name"),
+        ({"tools": [{"input_schema": {}}]}, "tools[0].name"),
+        ({"tools": [TOOL], "tool_choice": {"type": "tool", "name": "Read"}}, "tool_choice.name"),
+        ({"tools": [TOOL], "tool_choice": {"type": "required"}}, "tool_choice.type"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),
         ({"tools": [HOSTED], "tool_choice": {"type": "any"}}, "tool_choice"),
-        ({"output_config": {"format": {"type": "json_schema"}}}, "output_config.format"),
-        ({"output_format": {"type": "json_schema"}}, "output_format"),
+        ({"output_config": {"format": {"type": "json_schema"}}}, "output_config.format.schema"),
+        ({"output_format": {"type": "json_schema"}}, "output_format.schema"),
     ],
 )
 def test_bad_fields_are_named(server, fields, named):

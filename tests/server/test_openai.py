@@ -323,7 +323,7 @@ def test_parts_roles_and_control_spellings(post):
 
 def test_what_changes_nothing_is_accepted(client):
     harmless = {
-        "tools": [TOOL],
+        "tools": [{"type": "custom", "custom": {"name": "f"}}],
         "tool_choice": "none",
         "functions": [],
         "response_format": {"type": "text"},
@@ -546,6 +546,7 @@ def test_a_bad_body_is_refused_and_not_quoted(post, body, words):
 
 
 CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+NONE_REQUIRED = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": []}}
 BAD_FIELDS = [
     (CHAT, {"messages": None}, "messages"),
     (CHAT, {"messages": []}, "messages"),
@@ -555,15 +556,39 @@ BAD_FIELDS = [
     (CHAT, {"messages": [*SUM, *SUM, user(3)]}, "messages[2].content"),
     (CHAT, {"messages": [user([{"type": "text"}])]}, "messages[0].content[0].text"),
     (CHAT, {"messages": [user([{"type": "smell"}])]}, "messages[0].content[0].type"),
-    (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
-    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [CALL]}]}, "messages[0].tool_calls"),
+    (CHAT, {"messages": [{"role": "function", "content": "a"}]}, "messages[0].role"),
+    (CHAT, {"messages": [{"role": "user", "tool_calls": [CALL]}]}, "messages[0].tool_calls"),
+    (
+        CHAT,
+        {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
+        "messages[0].tool_calls[0].function",
+    ),
     (CHAT, {"messages": [*SUM, {"role": "robot", "content": "a"}]}, "messages[1].role"),
     (CHAT, {"messages": [{}] * 65537}, "messages"),
-    (CHAT, {"tools": [TOOL]}, "tools"),
+    (CHAT, {"tools": [TOOL] * 1025}, "tools"),
+    (CHAT, {"tools": [TOOL] * 2}, "tools[1].function.name"),
+    (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type"),
+    *(
+        (CHAT, {"tools": [{"function": {"name": name}}]}, "tools[0].function.name")
+        for name in (None, "", "a>b", "a\nb", "a" * 257)
+    ),
     (CHAT, {"functions": [TOOL["function"]]}, "functions"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
-    (CHAT, {"tool_choice": TOOL}, "tool_choice"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+    (CHAT, {"tool_choice": TOOL}, "tool_choice.function.name"),
+    (CHAT, {"tools": [TOOL], "tool_choice": "any"}, "tool_choice"),
+    (CHAT, {"tools": [TOOL], "tool_choice": NONE_REQUIRED}, "tool_choice.allowed_tools.tools"),
+    (CHAT, {"max_think_tokens": -2}, "max_think_tokens"),
+    (CHAT, {"response_format": {"type": "xml"}}, "response_format.type"),
+    (
+        CHAT,
+        {"response_format": {"type": "json_schema", "json_schema": {}}},
+        "response_format.json_schema.schema",
+    ),
+    (
+        TEXT,
+        {"response_format": {"type": "json_object", "schema": {"$ref": "#/a"}}},
+        "response_format",
+    ),
     (CHAT, {"guided_regex": "a+"}, "guided_regex"),
     (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
     (CHAT, {"audio": {"voice": "alloy"}}, "audio"),
@@ -615,7 +640,7 @@ BAD_FIELDS = [
     (TEXT, {"logprobs": 21}, "logprobs"),
     (TEXT, {"prompt": [[300] * 800] * 2, "n": 64, "echo": True, "logprobs": 20}, "logprobs"),
     ("/tokenize", {"messages": None, "prompt": None}, "prompt"),
-    ("/tokenize", {"tools": [TOOL]}, "tools"),
+    ("/tokenize", {"tools": [3]}, "tools[0]"),
     ("/detokenize", {}, "tokens"),
     ("/detokenize", {"tokens": [-1]}, "tokens[0]"),
 ]

@@ -151,8 +151,7 @@ def test_output_is_accepted_as_one_turn_of_history(ask, server, limit):
     assert (*texts(second), second.usage.input_tokens) == expected
 
 
-@pytest.mark.parametrize(("tools", "choice"), [(HOSTED, "auto"), ([FUNCTION], "none")])
-def test_a_request_like_codexs(ask, server, tools, choice):
+def test_a_request_like_codexs(ask, server):
     def message(role, *parts):
         return {"type": "message", **turn(role, list(parts))}
 
@@ -168,14 +167,14 @@ def test_a_request_like_codexs(ask, server, tools, choice):
         ],
         instructions="Be kind.",
         max_output_tokens=50,
-        tool_choice=choice,
+        tool_choice="auto",
         parallel_tool_calls=False,
         reasoning={"effort": "xhigh", "summary": "auto"},
         store=False,
         include=["reasoning.encrypted_content"],
         prompt_cache_key="a-session",
         text={"verbosity": "low", "format": {"type": "text"}},
-        extra_body={"tools": tools, "client_metadata": {"window": "1"}},
+        extra_body={"tools": HOSTED, "client_metadata": {"window": "1"}},
     )
     meant = [
         turn("system", "Be kind.\n\nBe brief."),
@@ -205,6 +204,10 @@ def test_an_overflow_is_where_each_client_looks_for_it(client):
     assert last.response.error.code == "context_length_exceeded"
 
 
+def space(name, size):
+    return {"type": "namespace", "name": name, "tools": [FUNCTION] * size}
+
+
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
@@ -218,8 +221,11 @@ def test_an_overflow_is_where_each_client_looks_for_it(client):
         ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "input[0].type"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]"),
         ({"input": [{"id": "msg_1"}]}, "input[0]"),
-        ({"input": [turn("user", "a"), {"type": "function_call", "call_id": "a"}]}, "input[1]"),
-        ({"input": [{"type": "custom_tool_call_output", "output": "a"}]}, "input[0]"),
+        (
+            {"input": [turn("user", "a"), {"type": "function_call", "call_id": "a"}]},
+            "input[1].name",
+        ),
+        ({"input": [{"type": "custom_tool_call_output", "output": 3}]}, "input[0].output"),
         ({"instructions": 3}, "instructions"),
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"conversation": "conv_1"}, "conversation"),
@@ -230,11 +236,15 @@ def test_an_overflow_is_where_each_client_looks_for_it(client):
         ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"reasoning": {"effort": "heroic"}}, "reasoning.effort"),
         ({"stream": "yes"}, "stream"),
-        ({"tools": [*HOSTED, FUNCTION]}, "tools"),
-        ({"tools": [{"type": "custom", "name": "apply_patch"}]}, "tools"),
-        ({"tools": [{"type": "namespace", "name": "mcp", "tools": [FUNCTION]}]}, "tools"),
+        ({"tools": [*HOSTED, {"type": "local_shell"}]}, "tools[2].type"),
+        ({"tools": [{"type": "custom"}]}, "tools[0].name"),
+        ({"tools": [FUNCTION | {"name": "a__shell"}, space("a", 1)]}, "tools[1].tools[0].name"),
+        ({"tools": [space("a", 1000), space("b", 25)]}, "tools"),
+        ({"tools": [space("a", 1)], "tool_choice": FUNCTION}, "tool_choice.name"),
+        ({"tools": [FUNCTION], "tool_choice": space("a", 0)}, "tool_choice.name"),
+        ({"tools": HOSTED, "tool_choice": HOSTED[0]}, "tool_choice.type"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"text": {"format": {"type": "json_object"}}}, "text.format"),
+        ({"text": {"format": {"type": "grammar"}}}, "text.format.type"),
     ],
 )
 def test_bad_fields_are_named(server, fields, named):
