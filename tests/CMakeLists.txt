@@ -26,10 +26,12 @@ lockstep_test(text lockstep_text)
 lockstep_test(grammar lockstep_grammar)
 lockstep_test(ops test_support)
 lockstep_test(engine lockstep_engine lockstep_text test_support nlohmann_json::nlohmann_json)
-lockstep_test(chat lockstep_chat)
+lockstep_test(chat lockstep_chat lockstep_cpu)
 lockstep_test(server lockstep_server lockstep_cpu CURL::libcurl)
 lockstep_test(cli lockstep_base)
 target_sources(test_cli PRIVATE ${PROJECT_SOURCE_DIR}/src/cli/comparison.cc)
+
+add_subdirectory(fuzz)
 
 lockstep_test(sidecar lockstep_sidecar test_support)
 foreach(fault none other_abi no_table null_function refusing failing idle top_left log2)

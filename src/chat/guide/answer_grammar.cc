@@ -41,7 +41,8 @@ Node add_call(Builder& builder, const Callees& callees, CallSyntax syntax) {
   std::vector<Node> options;
   for (const auto& [name, schema] : callees) {
     const Node head = builder.literal(call_head(name, syntax));
-    options.push_back(builder.sequence({head, schema.empty() ? free_arguments : arguments(schema)}));
+    options.push_back(
+        builder.sequence({head, schema.empty() ? free_arguments : arguments(schema)}));
   }
   const std::string tail = fmt::format("{}\n{}", tags ? kFunctionEndTag : "}", kCallEndTag);
   return builder.sequence({builder.choice(options), builder.literal(tail)});

@@ -18,8 +18,8 @@ class Guides {
   Guides(const Tokenizer& tokenizer, std::span<const Token> stop_tokens);
   ~Guides();
 
-  // For Request::new_guide: empty if the reply is free. Fails with BadSchema, naming the keyword, on
-  // a response schema that cannot be enforced. All slow work is done here, the first call's too.
+  // For Request::new_guide: empty if the reply is free. Fails with BadSchema, naming the keyword,
+  // on a response schema that cannot be enforced. All slow work is done here, the first call's too.
   std::function<std::unique_ptr<Guide>()> plan(const Demands& demands) const;
 
  private:

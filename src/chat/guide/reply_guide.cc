@@ -1,5 +1,5 @@
-// step() alone says whether a token may follow a state. Masks and restricts() only know which tokens
-// are worth asking it about.
+// step() alone says whether a token may follow a state. Masks and restricts() only know which
+// tokens are worth asking it about.
 #include "chat/guide/reply_guide.h"
 
 #include <algorithm>
