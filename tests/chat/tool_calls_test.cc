@@ -8,38 +8,46 @@ namespace {
 using testing::EndsWith;
 using testing::HasSubstr;
 
-const std::string kCall = tagged_call({{"a", "x"}, {"n", "1"}});
-const std::pair<std::string, std::string> kRead = {"f", R"({"a":"x","n":1})"};
+class ToolCalls : public testing::Test {
+ protected:
+  const std::string call_ = tagged_call({{"a", "x"}, {"n", "1"}});
+  const std::pair<std::string, std::string> parsed_ = {"f", R"({"a":"x","n":1})"};
+};
 
 std::string json_call(const std::string& arguments) {
   return "<tool_call>\n{\"name\": \"f\", \"arguments\": " + arguments + "}\n</tool_call>";
 }
 
-TEST(ToolCalls, ComeBetweenText) {
+TEST_F(ToolCalls, ComeBetweenText) {
   const Reading read;
-  EXPECT_EQ(read("Well.\n\n" + kCall + "\n" + tagged_call({}, "other") + "\n"),
-            (ParsedReply{.answer = "Well.", .calls = {kRead, {"other", "{}"}}}));
-  EXPECT_EQ(read("One\n" + kCall + "\ntwo\n"),
-            (ParsedReply{.answer = "One\ntwo\n", .calls = {kRead}}));
-  EXPECT_EQ(read(kCall + kCall + "\n\ntwo"),
-            (ParsedReply{.answer = "two", .calls = {kRead, kRead}}));
+  EXPECT_EQ(read("Well.\n\n" + call_ + "\n" + tagged_call({}, "other") + "\n"),
+            (ParsedReply{.answer = "Well.", .calls = {parsed_, {"other", "{}"}}}));
+  EXPECT_EQ(read("One\n" + call_ + "\ntwo\n"),
+            (ParsedReply{.answer = "One\ntwo\n", .calls = {parsed_}}));
+  EXPECT_EQ(read(call_ + call_ + "\n\ntwo"),
+            (ParsedReply{.answer = "two", .calls = {parsed_, parsed_}}));
 }
 
-TEST(ToolCalls, ValuesHoldAnyText) {
+TEST_F(ToolCalls, ValuesHoldAnyText) {
   for (const std::string& value : std::vector<std::string>{
            "", "\n", " \n\n x \t\n", "x\r", "a </parameter> b </tool_call>", "x</parameter>",
            "s = '</parameter></function></tool_call>'", "x</parameter>\n</function>\ny",
            "<p>\n</parameter>\n</p>", "x\n</function>\n</tool_call>\ny", "x\n<parameter=other>\ny",
            "```\n</think>", "Write:\n" + tagged_call({{"b", "1"}, {"n", "2"}}) + "\nand so on",
-           kCall}) {
-    EXPECT_EQ(Reading()(tagged_call({{"a", value}}) + "\n" + kCall),
-              (ParsedReply{.calls = {{"f", "{\"a\":" + json_string(value) + "}"}, kRead}}));
+           call_}) {
+    EXPECT_EQ(Reading()(tagged_call({{"a", value}}) + "\n" + call_),
+              (ParsedReply{.calls = {{"f", "{\"a\":" + json_string(value) + "}"}, parsed_}}));
   }
 }
 
-TEST(ToolCalls, SlipsAreForgiven) {
+TEST_F(ToolCalls, SlipsAreForgiven) {
   const std::string head = "<tool_call>\n<function=f>\n<parameter=a>\nx\n";
   const std::string body = head + "</parameter>\n<parameter=n>\n1";
+  const std::string indented =
+      "<tool_call>\n  <function=\"f\">\n  <parameter= a>\nx\n  </parameter>\n"
+      "  <parameter=n>\n1\n  </parameter>\n  </function>\n</tool_call>";
+  std::string crlf;
+  for (const char byte : call_) crlf += byte == '\n' ? "\r\n" : std::string(1, byte);
   for (const std::string& text : std::vector<std::string>{
            body + "\n</parameter>\n</function>",
            body + "\n</parameter>\n</tool_call>",
@@ -52,10 +60,8 @@ TEST(ToolCalls, SlipsAreForgiven) {
            "<tool_call><function=f><parameter=a>x</parameter><parameter=n>1</function></tool_call>",
            "<tool_call>\n<function=f>\n<parameter=a>\nx</parameter><parameter=n>\n1\n</parameter>",
            "<function=f>\n<parameter=a>\nx\n</parameter>\n<parameter=n>\n1\n</parameter>",
-           "<tool_call>\r\n<function=f>\r\n<parameter=a>\r\nx\r\n</parameter>\r\n<parameter=n>\r\n"
-           "1\r\n</parameter>\r\n</function>\r\n</tool_call>\r",
-           "<tool_call>\n  <function=\"f\">\n  <parameter= a>\nx\n  </parameter>\n"
-           "  <parameter=n>\n1\n  </parameter>\n  </function>\n</tool_call>",
+           crlf,
+           indented,
            tagged_call({{"a", "x"}, {"a", "again"}, {"n", "1"}}),
            json_call(R"({"a": "x", "n": 1})"),
            json_call("{'a': 'x', n: '1', 'a': [2],}"),
@@ -64,28 +70,28 @@ TEST(ToolCalls, SlipsAreForgiven) {
            json_call(R"({"a": "x", "n": 1)"),
            R"(<tool_call>{"parameters": {"a": "x", "n": 1}, "name": "f"})",
        }) {
-    EXPECT_EQ(Reading()(text), ParsedReply{.calls = {kRead}}) << text;
-    EXPECT_EQ(Reading()(text + "\n" + kCall), (ParsedReply{.calls = {kRead, kRead}})) << text;
+    EXPECT_EQ(Reading()(text), ParsedReply{.calls = {parsed_}}) << text;
+    EXPECT_EQ(Reading()(text + ("\n" + call_)), (ParsedReply{.calls = {parsed_, parsed_}})) << text;
   }
-  EXPECT_EQ(Reading()(body + "\n"), ParsedReply{.calls = {kRead}});
+  EXPECT_EQ(Reading()(body + "\n"), ParsedReply{.calls = {parsed_}});
   EXPECT_EQ(Reading()(body + "\n</parameter>\nDone."),
-            (ParsedReply{.answer = "Done.", .calls = {kRead}}));
+            (ParsedReply{.answer = "Done.", .calls = {parsed_}}));
   EXPECT_EQ(Reading()("<tool_call>\n<function=f>\n<parameter=a>\n</parameter>\n</function>").calls,
             (Calls{{"f", R"({"a":""})"}}));
   EXPECT_EQ(Reading()("<tool_call>\n{\"name\": \"f\"}").calls, (Calls{{"f", "{}"}}));
 }
 
-TEST(ToolCalls, QuotedAndBrokenMarkupIsText) {
+TEST_F(ToolCalls, QuotedAndBrokenMarkupIsText) {
   for (const std::string& text : std::vector<std::string>{
-           "Like so: " + kCall,
-           "`" + kCall + "`",
-           "Like `\n" + kCall + "\n`",
-           "```xml\n\n" + kCall + "\n```\n",
-           "~~~\n```\n\n" + kCall,
-           "````\n```\n\n" + kCall,
-           "```\n``` x\n\n" + kCall,
-           "So:\n\n    " + kCall,
-           "> " + kCall,
+           "Like so: " + call_,
+           "`" + call_ + "`",
+           "Like `\n" + call_ + "\n`",
+           "```xml\n\n" + call_ + "\n```\n",
+           "~~~\n```\n\n" + call_,
+           "````\n```\n\n" + call_,
+           "```\n``` x\n\n" + call_,
+           "So:\n\n    " + call_,
+           "> " + call_,
            "<tool_call> is a tag.\n",
            "<tool_call>\n<function=f> comes next",
            "<function=undeclared>\n</function>",
@@ -95,40 +101,40 @@ TEST(ToolCalls, QuotedAndBrokenMarkupIsText) {
            json_call("[1]"),
            R"(<tool_call>{"name": "f", "a": "x"}</tool_call>)",
            R"(<tool_call>{"name": "f", "arguments": {"a": "x)",
-           "{\n\"in an answer\": " + json_string(kCall) + "\n}",
+           "{\n\"in an answer\": " + json_string(call_) + "\n}",
        }) {
     EXPECT_EQ(Reading()(text), ParsedReply{.answer = text});
   }
 }
 
-TEST(ToolCalls, FollowQuotesThatHaveEnded) {
+TEST_F(ToolCalls, FollowQuotesThatHaveEnded) {
   for (const std::string text : {"```c\nx\n```", "~~~\n`\n~~~~ ", "a `b` ``c`d``", "```a```",
                                  "a stray `\n", "<tool_call> is a tag", "So: ```\nx\n```"}) {
-    EXPECT_EQ(Reading()(text + "\n" + kCall),
-              (ParsedReply{.answer = std::string(trimmed(text)), .calls = {kRead}}));
+    EXPECT_EQ(Reading()(text + ("\n" + call_)),
+              (ParsedReply{.answer = std::string(trimmed(text)), .calls = {parsed_}}));
   }
 }
 
-TEST(ToolCalls, InReasoningAreRealOnlyIfTheReplyStopsWithThem) {
+TEST_F(ToolCalls, InReasoningAreRealOnlyIfTheReplyStopsWithThem) {
   const Reading read = {.reasoning = Reasoning::kOpen};
-  const std::string thought = "Hm.\n" + kCall;
-  EXPECT_EQ(read(thought + "\n" + kCall + "\n"),
-            (ParsedReply{.reasoning = "Hm.", .calls = {kRead, kRead}}));
+  const std::string thought = "Hm.\n" + call_;
+  EXPECT_EQ(read(thought + "\n" + call_ + "\n"),
+            (ParsedReply{.reasoning = "Hm.", .calls = {parsed_, parsed_}}));
   EXPECT_EQ(read(thought + "\n</think>\n\nNo."),
             (ParsedReply{.reasoning = thought, .answer = "No."}));
   EXPECT_EQ(read(thought + "\nOr not."), ParsedReply{.reasoning = thought + "\nOr not."});
-  EXPECT_EQ(read(thought + "\nYes.\n" + kCall),
-            (ParsedReply{.reasoning = thought + "\nYes.", .calls = {kRead}}));
-  EXPECT_EQ(read("```\n</think>" + kCall), (ParsedReply{.reasoning = "```", .calls = {kRead}}));
+  EXPECT_EQ(read(thought + "\nYes.\n" + call_),
+            (ParsedReply{.reasoning = thought + "\nYes.", .calls = {parsed_}}));
+  EXPECT_EQ(read("```\n</think>" + call_), (ParsedReply{.reasoning = "```", .calls = {parsed_}}));
   EXPECT_EQ((Reading{.reasoning = Reasoning::kOpen, .ending = Ending::kCut})(thought),
             ParsedReply{.reasoning = thought});
-  EXPECT_EQ(Reading{.reasoning = Reasoning::kOptional}(kCall), ParsedReply{.calls = {kRead}});
+  EXPECT_EQ(Reading{.reasoning = Reasoning::kOptional}(call_), ParsedReply{.calls = {parsed_}});
 }
 
-TEST(ToolCalls, AreNeverCompletedAfterACut) {
+TEST_F(ToolCalls, AreNeverCompletedAfterACut) {
   const Reading read = {.ending = Ending::kCut};
   for (const auto& [text, name_end, end] :
-       {std::tuple(kCall, "=f>", "</function>"),
+       {std::tuple(call_, "=f>", "</function>"),
         std::tuple(json_call(R"({"a": "x", "n": 1})"), "\"f\"", "1}")}) {
     const auto after = [&text](std::string_view part) { return text.find(part) + part.size(); };
     for (size_t size = 0; size <= text.size(); ++size) {
@@ -140,16 +146,16 @@ TEST(ToolCalls, AreNeverCompletedAfterACut) {
         ASSERT_TRUE(reply.cut && reply.calls.size() == 1 && reply.answer.empty()) << part;
         EXPECT_THAT(reply.calls[0].second, Not(EndsWith("}")));
       } else {
-        EXPECT_EQ(reply, ParsedReply{.calls = {kRead}}) << part;
+        EXPECT_EQ(reply, ParsedReply{.calls = {parsed_}}) << part;
       }
     }
   }
-  const ParsedReply in_example = read("<tool_call>\n<function=f>\n<parameter=a>\n" + kCall + "\nz");
+  const ParsedReply in_example = read("<tool_call>\n<function=f>\n<parameter=a>\n" + call_ + "\nz");
   EXPECT_TRUE(in_example.cut);
   EXPECT_THAT(in_example.calls.at(0).second, EndsWith("</tool_call>\\nz"));
 }
 
-TEST(ToolCalls, LongValuesStream) {
+TEST_F(ToolCalls, LongValuesStream) {
   const auto sent = [](const std::string& text) {
     ReplyParser parser(Reasoning::kNone, {}, Reading().rules);
     return ParsedReply().add(parser.push(text)).calls.at(0).second;
@@ -164,13 +170,13 @@ TEST(ToolCalls, LongValuesStream) {
   EXPECT_EQ(sent(json + "\"a\": \"" + words), "{\"a\":\"" + words);
 }
 
-TEST(ToolCalls, StreamedJsonIsRepairedToo) {
+TEST_F(ToolCalls, StreamedJsonIsRepairedToo) {
   const std::string words = repeated("so ", 100);
   EXPECT_EQ(Reading()(json_call("{'a': '" + words + "', 'a': 'x', 'n': '1', 'b': 2}")).calls,
             (Calls{{"f", R"({"a":")" + words + R"(","n":1,"b":"2"})"}}));
 }
 
-TEST(ToolCalls, WhatBreaksAfterItWasSentDoesNotPassForGood) {
+TEST_F(ToolCalls, WhatBreaksAfterItWasSentDoesNotPassForGood) {
   const std::string list = "[" + repeated("1,", 100);
   EXPECT_EQ(Reading()(tagged_call({{"list", list + "two]"}})).calls.at(0).second,
             "{\"list\":" + list + R"({"unparsed":"two]"}]})");
@@ -179,17 +185,18 @@ TEST(ToolCalls, WhatBreaksAfterItWasSentDoesNotPassForGood) {
   EXPECT_THAT(reply.calls.at(0).second, HasSubstr("and so on"));
 }
 
-TEST(ToolCalls, StopStringsMatchInTextOnly) {
+TEST_F(ToolCalls, StopStringsMatchInTextOnly) {
   const Reading read = {.stops = {"x", "ab", "<"}};
-  EXPECT_EQ(read("a\n" + kCall + "b x\n" + kCall), (ParsedReply{.answer = "ab ", .calls = {kRead}}));
+  EXPECT_EQ(read("a\n" + call_ + "b x\n" + call_),
+            (ParsedReply{.answer = "ab ", .calls = {parsed_}}));
   EXPECT_EQ(read("a\n<tool_call> no"), ParsedReply{.answer = "a\n"});
 }
 
-TEST(ToolCalls, FollowTheRules) {
-  EXPECT_EQ(Reading{.rules = {}}(kCall), ParsedReply{.answer = kCall});
+TEST_F(ToolCalls, FollowTheRules) {
+  EXPECT_EQ(Reading{.rules = {}}(call_), ParsedReply{.answer = call_});
   Reading read;
   read.rules.single = true;
-  EXPECT_EQ(read(kCall + "\n" + kCall), (ParsedReply{.answer = kCall, .calls = {kRead}}));
+  EXPECT_EQ(read(call_ + "\n" + call_), (ParsedReply{.answer = call_, .calls = {parsed_}}));
   read.rules.exact = true;
   read.reasoning = Reasoning::kOpen;
   EXPECT_THAT(read("<function=f>\n</function>").calls, testing::IsEmpty());

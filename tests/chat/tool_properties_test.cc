@@ -11,15 +11,6 @@ namespace {
 using Json = nlohmann::ordered_json;
 using Strings = std::vector<std::string>;
 
-// clang-format off
-const Strings kMarkup = {
-    "<tool_call>", "\n<tool_call>\n", "</tool_call>", "<function=f>", "\n<tool_call>\n<function=f>\n",
-    "</function>", "<parameter=a>", "<parameter=n>\n", "<parameter=list>\n", "</parameter>",
-    "\n</parameter>\n", "</think>", "\n", "\n", "\r\n", " ", "`", "```", "<", "é", "\\", "\"", "'",
-    "{", "}", "[", "]", ",", ":", "1", "x", "\x01", "[" + repeated("12,", 50), repeated("é", 70),
-    "\n<tool_call>{\"name\":\"f\",\"arguments\":{", "\"a\":\"", "\"n\":\"", "\"list\":", "\\ud83d"};
-// clang-format on
-
 class ToolProperties : public testing::Test {
  protected:
   std::string join(const Strings& parts, size_t most) {
@@ -49,10 +40,11 @@ class ToolProperties : public testing::Test {
                      {"list", Json::array({value(parts, 3), value(parts, 3)})},
                      {"b", join(parts, 8)}};
         const Json call = {{"name", "f"}, {"arguments", arguments}};
-        text += trial % 2 == 0 ? "<tool_call>\n" + call.dump(-1, ' ', trial % 4 == 0) + "\n</tool_call>"
-                               : tagged_call({{"a", arguments["a"]},
-                                              {"list", arguments["list"].dump()},
-                                              {"b", arguments["b"]}});
+        text += trial % 2 == 0
+                    ? "<tool_call>\n" + call.dump(-1, ' ', trial % 4 == 0) + "\n</tool_call>"
+                    : tagged_call({{"a", arguments["a"]},
+                                   {"list", arguments["list"].dump()},
+                                   {"b", arguments["b"]}});
         text += '\n';
       }
       const ParsedReply reply = read(text, 1 + random_() % 9);
@@ -63,17 +55,27 @@ class ToolProperties : public testing::Test {
     }
   }
 
+  // clang-format off
+  const Strings markup_ = {
+      "<tool_call>", "\n<tool_call>\n", "</tool_call>", "<function=f>", "</function>",
+      "\n<tool_call>\n<function=f>\n", "<parameter=a>", "<parameter=n>\n", "<parameter=list>\n",
+      "</parameter>", "\n</parameter>\n", "</think>", "\n", "\n", "\r\n", " ", "`", "```", "<", "é",
+      "\\", "\"", "'", "{", "}", "[", "]", ",", ":", "1", "x", "\x01", "[" + repeated("12,", 50),
+      repeated("é", 70), "\n<tool_call>{\"name\":\"f\",\"arguments\":{", "\"a\":\"",
+      "\"n\":\"", "\"list\":", "\\ud83d"};
+  // clang-format on
   std::mt19937 random_{1};
 };
 
 TEST_F(ToolProperties, FreeCallsRoundTripWithTagsInTheirLines) {
-  round_trip({"x", "é😀", " ", "\n", "\r", "\"", "\\", "```", "5", "'</parameter>'", "'</tool_call>'",
-              "'<parameter=b>'", "'</function>'", "</think>", "\n" + tagged_call({{"b", "x"}}) + "\n"},
-             false);
+  round_trip(
+      {"x", "é😀", " ", "\n", "\r", "\"", "\\", "```", "5", "'</parameter>'", "'</tool_call>'",
+       "'<parameter=b>'", "'</function>'", "</think>", "\n" + tagged_call({{"b", "x"}}) + "\n"},
+      false);
 }
 
 TEST_F(ToolProperties, GuidedCallsRoundTripWhateverTheyHold) {
-  Strings parts = kMarkup;
+  Strings parts = markup_;
   std::erase_if(parts, [](const std::string& part) { return part.find("</par") != part.npos; });
   parts.emplace_back(" </parameter>");
   round_trip(parts, true);
@@ -87,7 +89,7 @@ TEST_F(ToolProperties, AnyOutputHasOneSoundReading) {
     read.ending = trial % 4 == 0 ? Ending::kCut : Ending::kStop;
     read.rules.single = trial % 5 == 0;
     read.rules.exact = trial % 7 == 0;
-    const std::string text = join(kMarkup, 20);
+    const std::string text = join(markup_, 20);
     const ParsedReply reply = read(text);
     ASSERT_EQ(read(text, 2 + random_() % 20), reply) << text;
     ASSERT_EQ(read(text, text.size()), reply) << text;
@@ -104,9 +106,20 @@ TEST_F(ToolProperties, AnyOutputHasOneSoundReading) {
 
 TEST_F(ToolProperties, NoTextIsLost) {
   // A repeated parameter is dropped, so each has its own name.
-  const Strings parts = {"\n<tool_call>\n<function=f>\n", "<tool_call>", "</tool_call>",
-                         "</function>", "<parameter=?>", "\n<parameter=?>\n", "</parameter>",
-                         "\n</parameter>\n", "</think>", "\n", "@", "@", "`", "["};
+  const Strings parts = {"\n<tool_call>\n<function=f>\n",
+                         "<tool_call>",
+                         "</tool_call>",
+                         "</function>",
+                         "<parameter=?>",
+                         "\n<parameter=?>\n",
+                         "</parameter>",
+                         "\n</parameter>\n",
+                         "</think>",
+                         "\n",
+                         "@",
+                         "@",
+                         "`",
+                         "["};
   Reading read = {.rules = rules_for("")};
   for (int trial = 0; trial < 20000; ++trial) {
     read.reasoning = trial % 3 == 0 ? Reasoning::kOpen : Reasoning::kNone;
@@ -122,8 +135,8 @@ TEST_F(ToolProperties, NoTextIsLost) {
   }
 }
 
-// Each takes milliseconds. A reader that went back over the text would run into the test's timeout.
-TEST(ToolCalls, LongHostileRepliesAreRead) {
+// A reader that went back over the text would take many minutes for each.
+TEST_F(ToolProperties, LongHostileRepliesAreRead) {
   const std::string value = "<tool_call>\n<function=f>\n<parameter=";
   const std::vector<std::tuple<std::string, std::string, size_t>> cases = {
       {"", value + "a>\nx\n</function>\n</tool_call>\n", 30000},

@@ -30,7 +30,9 @@ class CallScanner {
   std::string_view text() const { return text_; }
   size_t prose_end() const { return prose_end_; }
   // Whether a call has begun whose arguments are not whole.
-  bool in_call() const { return state_ == State::kCall && (json_ ? json_->begun() : tagged_.begun()); }
+  bool in_call() const {
+    return state_ == State::kCall && (json_ ? json_->begun() : tagged_.begun());
+  }
 
  private:
   enum class State { kProse, kOpener, kCall, kCloser };

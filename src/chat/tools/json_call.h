@@ -39,7 +39,7 @@ class JsonCall {
   std::string name_;
   std::optional<std::string> arguments_;  // once they are whole
   size_t sent_ = 0;                       // of the arguments
-  size_t typed_ = 0;  // the number of the argument that takes_string_ is about
+  size_t typed_ = 0;                      // the number of the argument that takes_string_ is about
   bool takes_string_ = false;
   bool begun_ = false;
   bool strange_ = false;  // it has a member that no call has

@@ -167,7 +167,8 @@ bool LooseJson::push_escape(char byte) {
     escape_.clear();
   } else if (escape_.size() == 1 ? byte == 'u'
                                  : std::from_chars(&byte, &byte + 1, unit, 16).ptr != &byte) {
-    if ((escape_ += byte).size() < 6) return true;
+    escape_ += byte;
+    if (escape_.size() < 6) return true;
     std::from_chars(escape_.data() + 2, escape_.data() + 6, unit, 16);
     escape_.clear();
     add_unit(unit);

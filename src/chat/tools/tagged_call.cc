@@ -138,8 +138,9 @@ TaggedCalls::Boundary TaggedCalls::boundary(Cursor& look) const {
   }
   const bool after_tag = in_doubt_ && look.text[from - 1] == '>';
   if (!line_start && !after_tag && !newline_.empty()) return {};
-  if (look.at_end()) return {.kind = indented ? Boundary::Kind::kData : Boundary::Kind::kDoubt,
-                             .end = indented ? 0 : look.at};
+  if (look.at_end())
+    return {.kind = indented ? Boundary::Kind::kData : Boundary::Kind::kDoubt,
+            .end = indented ? 0 : look.at};
 
   // The closer may be missing before this tag. An opener is passed over, to be counted once.
   const size_t tag_at = look.at;
