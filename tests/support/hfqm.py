@@ -118,7 +118,7 @@ class Image:
             if ".awq_scale." not in name
         }
 
-    def pack(self):
+    def pack(self, alignment=4096):
         count = len(self.tensors)
         head = json.dumps(self.metadata).encode() + struct.pack("<I", count)
         index = [
@@ -128,7 +128,7 @@ class Image:
             for name, each in self.tensors.items()
         ]
         head += b"".join(index)
-        start = math.ceil((32 + len(head)) / 4096) * 4096
+        start = math.ceil((32 + len(head)) / alignment) * alignment
         head = struct.pack("<4sIIIQQ", b"HFQM", 1, self.architecture, count, 32, start) + head
         return head.ljust(start, b"\0") + b"".join(each.data for each in self.tensors.values())
 

@@ -1,0 +1,22 @@
+add_library(fuzz_support STATIC support.cc)
+target_link_libraries(fuzz_support PUBLIC lockstep_base PRIVATE nlohmann_json::nlohmann_json)
+if(NOT LOCKSTEP_FUZZ)
+  target_sources(fuzz_support PRIVATE replay.cc)
+endif()
+add_library(fuzz_checkpoints STATIC checkpoints.cc)
+target_link_libraries(fuzz_checkpoints PUBLIC lockstep_formats)
+
+# Makes the program fuzz_<name>: a fuzzer, or else a test that replays corpus/<name>.
+function(lockstep_fuzzer name source library)
+  add_executable(fuzz_${name} ${source})
+  target_link_libraries(fuzz_${name} PRIVATE ${library} fuzz_support)
+  add_test(NAME Corpus.${name} COMMAND fuzz_${name} ${CMAKE_CURRENT_SOURCE_DIR}/corpus/${name})
+endfunction()
+
+lockstep_fuzzer(gguf model_file.cc fuzz_checkpoints)
+lockstep_fuzzer(hfqm model_file.cc fuzz_checkpoints)
+lockstep_fuzzer(safetensors safetensors.cc fuzz_checkpoints)
+lockstep_fuzzer(jinja jinja.cc lockstep_text)
+lockstep_fuzzer(schema schema.cc lockstep_grammar)
+lockstep_fuzzer(request request.cc lockstep_server)
+lockstep_fuzzer(reply reply.cc lockstep_chat)
