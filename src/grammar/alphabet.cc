@@ -25,8 +25,8 @@ struct Block {
 
 constexpr Range kTail{0x80, 0xBF};
 
-// Left out: what JSON escapes, '<', which begins tags, and U+2000 to U+203F, where the line
-// separators are that a pattern's dot does not match.
+// What JSON escapes is in none. U+2000 to U+203F wait for the last, as a pattern's dot does not
+// match the line separators among them.
 constexpr Block kBlocks[] = {
     {0, 1, {{{'a', 'z'}}}},
     {1, 1, {{{'A', 'Z'}}}},
@@ -44,8 +44,11 @@ constexpr Block kBlocks[] = {
     {4, 1, {{{'#', ';'}}}},
     {4, 1, {{{'=', '['}}}},
     {4, 1, {{{']', '~'}}}},
+    {5, 1, {{{'<', '<'}}}},
+    {5, 3, {{{0xE2, 0xE2}, {0x80, 0x80}, kTail}}},
 };
 
+constexpr int kPunctuated = 4;  // the first alphabet that is nearly all of a vocabulary
 constexpr size_t kMaxProofSteps = 1 << 18;
 
 bool begins(std::string_view bytes, const Block& block) {
@@ -142,11 +145,11 @@ Spelling spelling_of(std::string_view bytes) {
 }
 
 std::optional<Cover> find_cover(const CountedMachine& machine, Position at) {
-  constexpr int kLargest = kAlphabets - 1;
-  auto cover = Proof(machine, {kLargest}).from(at);
-  if (!cover) cover = Proof(machine, {kLargest, 0, singled_out(machine.edges(at.state))}).from(at);
-  for (int alphabet = kLargest - 1; !cover && alphabet >= 0; --alphabet) {
+  const std::bitset<256> except = singled_out(machine.edges(at.state));
+  std::optional<Cover> cover;
+  for (int alphabet = kAlphabets - 1; !cover && alphabet >= 0; --alphabet) {
     cover = Proof(machine, {alphabet}).from(at);
+    if (!cover && alphabet >= kPunctuated) cover = Proof(machine, {alphabet, 0, except}).from(at);
   }
   return cover;
 }

@@ -11,8 +11,8 @@
 namespace lockstep::grammar {
 
 // Each holds the one before: small letters; capitals and digits; the space; what is not ASCII; most
-// punctuation.
-inline constexpr int kAlphabets = 5;
+// punctuation; '<', which begins closers, and some more.
+inline constexpr int kAlphabets = 6;
 inline constexpr int kLongestWord = 32;  // in characters
 
 struct Spelling {

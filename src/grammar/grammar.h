@@ -17,7 +17,8 @@ class TooComplex : public Error {
   using Error::Error;
 };
 
-// Immutable. Whatever a matcher has taken of it can still be completed.
+// Immutable. Whatever a matcher has taken of it can still be completed. Recursion stops some
+// thousands of parts deep, at a place from which the text can be closed.
 class Grammar;
 
 // A language. It belongs to the builder that made it, and may be used any number of times.

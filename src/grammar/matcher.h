@@ -30,7 +30,8 @@ class Matcher {
   std::optional<State> after(State state, std::string_view bytes);
   // Whether the text may end here.
   bool accepts(State state);
-  // Writes every word: the tokens for whose bytes after() gives a state.
+  // Writes every word: the tokens for whose bytes after() gives a state. The mask has room for
+  // all of the index.
   void write_mask(State state, TokenMask mask);
 
   // No other state will be used again, so their memory may go. Use the result in its place.

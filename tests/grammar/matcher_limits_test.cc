@@ -150,6 +150,40 @@ TEST_F(MatcherLimits, TooManyReadingsFailAtTheSameByteWhateverIsCached) {
   EXPECT_EQ(bytes_taken(matcher), taken);
 }
 
+// Every beginning of a token leads to a state of its own, so the steps cannot all be kept.
+TEST_F(MatcherLimits, MasksAreRightWithMoreStatesThanAreCached) {
+  std::vector<std::string> numbers;
+  std::vector<Node> options;
+  std::vector<uint32_t> expected(mask_words(100'000));
+  for (Token number = 0; number < 100'000; ++number) {
+    numbers.push_back(std::to_string(number) + ";");
+    if (number % 7 != 0) continue;
+    options.push_back(text(numbers.back()));
+    add_to_mask(expected, number);
+  }
+  const TokenIndex index(std::vector<std::string_view>(numbers.begin(), numbers.end()));
+  Matcher matcher(b.finish(b.choice(options)), index);
+  std::vector<uint32_t> mask(expected.size());
+  matcher.write_mask(matcher.start(), mask);
+  EXPECT_EQ(mask, expected);
+  EXPECT_LT(matcher.bytes_held(), 12 << 20);
+}
+
+TEST_F(MatcherLimits, AMaskOfTooMuchWorkFailsEachTime) {
+  const std::string dots(100'000, '.');
+  const TokenIndex index(std::vector<std::string_view>{dots});
+  std::vector<Node> options;
+  options.reserve(200);
+  for (int most = 0; most < 200; ++most) {
+    options.push_back(b.machine({{{{{'.', '.', false, 0}}, true}}, 0, most}));
+  }
+  Matcher matcher(b.finish(b.choice(options)), index);
+  uint32_t mask = 0;
+  EXPECT_THROW(matcher.write_mask(matcher.start(), {&mask, 1}), TooComplex);
+  EXPECT_THROW(matcher.write_mask(matcher.start(), {&mask, 1}), TooComplex);
+  EXPECT_TRUE(accepts(matcher, "..."));
+}
+
 TEST_F(MatcherLimits, RefusesWhatItCannotFollow) {
   const Node rule = b.declare();
   b.define(rule, b.choice({text("a"), b.sequence({b.optional(text("b")), rule, text("c")})}));

@@ -1,55 +1,21 @@
-// Random grammars against a recogniser that knows nothing of stacks, and masks against after().
+// after() against a plain recogniser, and masks against after(), on random grammars.
 #include "grammar/matcher.h"
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <algorithm>
 #include <array>
-#include <functional>
-#include <map>
-#include <random>
-#include <set>
 #include <string>
 #include <vector>
 
-namespace lockstep::grammar {
+#include "matcher_grammars.h"
+
+namespace lockstep::grammar::random_grammars {
 namespace {
 
-// The strings of a language that have up to kLongest bytes, and such beginnings of any of them.
-struct Strings {
-  std::set<std::string> whole;
-  std::set<std::string> begun;
-
-  void add(const Strings& more) {
-    whole.insert(more.whole.begin(), more.whole.end());
-    begun.insert(more.begun.begin(), more.begun.end());
-  }
-  bool operator==(const Strings&) const = default;
-};
-
-class Dice {
- public:
-  explicit Dice(int seed) : engine_(seed) {}
-
-  int below(int limit) { return engine_() % limit; }
-  bool one_in(int cases) { return below(cases) == 0; }
-  std::string text(std::span<const std::string_view> letters, int length) {
-    std::string text;
-    while (length-- > 0) text += letters[below(letters.size())];
-    return text;
-  }
-  // Small, often equal, and at times without an upper one.
-  std::pair<int, int> bounds() {
-    const int least = one_in(2) ? 0 : below(4);
-    return {least, one_in(3) ? kUnbounded : least + below(4)};
-  }
-
- private:
-  std::mt19937 engine_;
-};
+using ::testing::ElementsAre;
 
 constexpr std::string_view kTwoLetters[] = {"a", "b"};
-constexpr size_t kLongest = 6;
 
 Machine two_letter_machine(Dice& dice) {
   Machine machine{std::vector<Machine::State>(1 + dice.below(4))};
@@ -98,138 +64,10 @@ Machine wide_machine(Dice& dice) {
   }
   machine.states.push_back({.edges = {{0x80, 0xBF, false, 2}}});
   std::tie(machine.least, machine.most) = dice.bounds();
-  if (machine.most != kUnbounded && dice.one_in(2)) machine.most += dice.below(60);
+  if (machine.most != kUnbounded && dice.one_in(2))
+    machine.most += dice.below(dice.one_in(2) ? 40 : 160);
   return machine;
 }
-
-// A grammar, and for each of its nodes a way to list its strings.
-class RandomGrammar {
- public:
-  RandomGrammar(Dice& dice, std::span<const std::string_view> letters, Machine (*machine)(Dice&)) {
-    const auto any = [&] { return std::next(rules_.begin(), dice.below(rules_.size()))->first; };
-    const auto guarded = [&](Node node) { return sequence(literal(dice.text(letters, 1)), node); };
-    const Node rule = builder_.declare();
-    rules_[rule] = [] { return Strings(); };
-    Node last = literal(dice.text(letters, dice.below(3)));
-    for (int steps = 4 + dice.below(10); steps > 0; --steps) {
-      const Node other = any();
-      switch (dice.below(6)) {
-        case 0:
-          literal(dice.text(letters, dice.below(3)));
-          break;
-        case 1:
-          last = sequence(add(machine(dice)), last);
-          break;
-        case 2:
-          last = sequence(last, other);
-          break;
-        case 3:
-          last = repeat(guarded(last), dice.bounds());
-          break;
-        default:
-          last = choice(last, other);
-      }
-    }
-    const Node body = choice(guarded(last), add(machine(dice)));
-    builder_.define(rule, body);
-    rules_[rule] = [=, this] { return strings_[body]; };
-    root_ = dice.one_in(2) ? rule : last;
-  }
-
-  std::shared_ptr<const Grammar> finish() { return builder_.finish(root_); }
-
-  Strings short_strings() {
-    for (bool grew = true; std::exchange(grew, false);) {
-      for (const auto& [node, list] : rules_) {
-        const Strings before = std::exchange(strings_[node], list());
-        grew |= strings_[node] != before;
-      }
-    }
-    return strings_[root_];
-  }
-
- private:
-  static Strings joined(const Strings& heads, const Strings& tails) {
-    if (tails.begun.empty()) return {};
-    Strings result{.begun = heads.begun};
-    for (const std::string& head : heads.whole) {
-      for (const std::string& tail : tails.begun) {
-        if (head.size() + tail.size() > kLongest) continue;
-        result.begun.insert(head + tail);
-        if (tails.whole.contains(tail)) result.whole.insert(head + tail);
-      }
-    }
-    return result;
-  }
-
-  static Strings just(const std::string& text) {
-    Strings result{.whole = {text}};
-    for (size_t size = 0; size <= text.size(); ++size) result.begun.insert(text.substr(0, size));
-    return result;
-  }
-
-  static bool can_end(const Machine& machine, int state, int count,
-                      std::set<std::pair<int, int>>& tried) {
-    if (count > std::min(machine.most, 20) || !tried.emplace(state, count).second) return false;
-    if (machine.states[state].accepts && count >= machine.least) return true;
-    return std::ranges::any_of(machine.states[state].edges, [&](const Machine::Edge& edge) {
-      return can_end(machine, edge.target, count + edge.counts, tried);
-    });
-  }
-
-  static void list(const Machine& machine, int state, int count, const std::string& text,
-                   Strings& result) {
-    std::set<std::pair<int, int>> tried;
-    if (text.size() > kLongest || !can_end(machine, state, count, tried)) return;
-    result.begun.insert(text);
-    if (machine.states[state].accepts && count >= machine.least) result.whole.insert(text);
-    for (const Machine::Edge& edge : machine.states[state].edges) {
-      list(machine, edge.target, count + edge.counts, text + char(edge.first), result);
-    }
-  }
-
-  Node with(Node node, std::function<Strings()> list) {
-    rules_[node] = std::move(list);
-    return node;
-  }
-  Node literal(const std::string& text) {
-    return with(builder_.literal(text), [=] { return just(text); });
-  }
-  Node add(const Machine& machine) {
-    return with(builder_.machine(machine), [=] {
-      Strings result;
-      list(machine, 0, 0, "", result);
-      return result;
-    });
-  }
-  Node sequence(Node head, Node tail) {
-    return with(builder_.sequence({head, tail}),
-                [=, this] { return joined(strings_[head], strings_[tail]); });
-  }
-  Node choice(Node one, Node other) {
-    return with(builder_.choice({one, other}), [=, this] {
-      Strings result = strings_[one];
-      result.add(strings_[other]);
-      return result;
-    });
-  }
-  Node repeat(Node item, std::pair<int, int> bounds) {
-    return with(builder_.repeat(item, bounds.first, bounds.second), [=, this] {
-      Strings result;
-      Strings power = just("");
-      for (int count = 0; count <= std::min<int>(bounds.second, kLongest + 1); ++count) {
-        if (count >= bounds.first) result.add(power);
-        power = joined(power, strings_[item]);
-      }
-      return result;
-    });
-  }
-
-  Builder builder_;
-  std::map<Node, std::function<Strings()>> rules_;
-  std::map<Node, Strings> strings_;
-  Node root_{};
-};
 
 TEST(Matcher, TakesJustTheStringsOfItsGrammarAndTheirBeginnings) {
   const TokenIndex tokens({});
@@ -306,5 +144,37 @@ TEST(Matcher, MasksHoldJustTheTokensThatItTakes) {
   EXPECT_GT(allowed, 100'000);
 }
 
+// The tokens that may follow the text in the machine.
+std::vector<std::string_view> allowed_after(const Machine& machine, std::string_view text,
+                                            const std::vector<std::string_view>& pieces) {
+  Builder builder;
+  const TokenIndex tokens(pieces);
+  Matcher matcher(builder.finish(builder.machine(machine)), tokens);
+  uint32_t mask = 0;
+  matcher.write_mask(matcher.after(matcher.start(), text).value(), {&mask, 1});
+  std::vector<std::string_view> allowed;
+  for (Token token = 0; token < tokens.size(); ++token) {
+    if (in_mask(&mask, token)) allowed.push_back(pieces[token]);
+  }
+  return allowed;
+}
+
+TEST(Matcher, SomeWordsMayStopAtALengthWhereOthersGoOn) {
+  const Machine machine{{{.edges = {{'a', 'z', true, 1}}},
+                         {.edges = {{'a', 'm', true, 1}, {'n', 'z', true, 2}}},
+                         {.edges = {{'\n', '\n', true, 3}}},
+                         {.accepts = true}}};
+  EXPECT_THAT(allowed_after(machine, "", {"az", "aza", "aaaa"}), ElementsAre("az", "aaaa"));
+}
+
+TEST(Matcher, MasksLeaveRoomForTheCharactersThatMustFollow) {
+  const Machine machine{{{.edges = {{'.', '.', true, 1}, {'a', 'z', true, 0}}},
+                         {.edges = {{'.', '.', true, 2}}},
+                         {.accepts = true}},
+                        0,
+                        6};
+  EXPECT_THAT(allowed_after(machine, "aaa", {"a", "aa", ".."}), ElementsAre("a", ".."));
+}
+
 }  // namespace
-}  // namespace lockstep::grammar
+}  // namespace lockstep::grammar::random_grammars
