@@ -78,7 +78,7 @@ void remove_scalars(Sets& sets, Shapes& kept, const Shapes& removed, const Value
     }
   }
   if (!texts.empty() && !kept.strings.empty()) {
-    remove(sets, kept.strings, Strings{sets.paid(Language::of(texts))}, keyword);
+    remove(sets, kept.strings, Strings{sets.one_of(texts)}, keyword);
   }
   std::erase_if(kept.scalars,
                 [&](const Value* scalar) { return has_scalar(sets, removed, scalar); });

@@ -126,20 +126,21 @@ void read_arrays(const Reading& reading, Arrays& arrays) {
   arrays.size = read_count(reading, "minItems", "maxItems");
 }
 
-Language strings_of(Sets& sets, const Shapes& shapes) {
+Language strings_outside(Sets& sets, const Shapes& shapes) {
   std::vector<std::string> texts;
   for (const Value* scalar : shapes.scalars) {
     if (scalar->kind == Kind::kString) texts.push_back(scalar->text);
   }
-  Language all = sets.paid(Language::of(texts));
+  Language outside = sets.opposite(sets.one_of(texts));
   for (const Strings& strings : shapes.strings) {
     const auto [least, most] = strings.length;
     if (least > most) continue;
     const Language sized = sets.matching(
         fmt::format(R"(^[\s\S]{{{},{}}}$)", least, most == kUnbounded ? "" : std::to_string(most)));
-    all = sets.paid(all | (strings.language ? sets.paid(*strings.language & sized) : sized));
+    const Language inside = strings.language ? sets.common(*strings.language, sized) : sized;
+    outside = sets.common(outside, sets.opposite(inside));
   }
-  return all;
+  return outside;
 }
 
 void read_objects(const Reading& reading, Objects& objects) {
@@ -162,7 +163,7 @@ void read_objects(const Reading& reading, Objects& objects) {
     for (const Value* each : expect(value, Kind::kObject).members) {
       const Language names = sets.matching(each->key);
       patterned.patterns.push_back({names, reading.set_of(*each)});
-      if (rest != Set::kAll) unmatched = sets.paid(unmatched & ~names);
+      if (rest != Set::kAll) unmatched = sets.common(unmatched, sets.opposite(names));
     }
     objects = meet(sets, objects, patterned);
     if (rest != Set::kAll) objects.patterns.push_back({unmatched, rest});
@@ -170,7 +171,7 @@ void read_objects(const Reading& reading, Objects& objects) {
   reading.with("propertyNames", [&](const Value& value) {
     const Shapes& names = sets.shapes(reading.set_of(value));
     if (!names.strings.empty() && names.strings.front().free()) return;
-    objects = meet(sets, objects, {.patterns = {{~strings_of(sets, names), Set::kNone}}});
+    objects = meet(sets, objects, {.patterns = {{strings_outside(sets, names), Set::kNone}}});
   });
   reading.with("required",
                [&](const Value& value) { objects = meet(sets, objects, requiring(value)); });

@@ -60,7 +60,10 @@ Shapes either(Sets& sets, std::span<const Shapes> parts) {
 
 }  // namespace
 
-Reader::Reader(std::string_view text) : document_(parse_document(text)), references_(document_) {}
+Reader::Reader(std::string_view text, size_t* steps)
+    : document_(parse_document(text)), references_(document_), sets_(steps) {
+  sets_.spend(document_.size() * 2);
+}
 
 Set Reader::set_of(const Value& schema, bool relaxed) {
   const Value* meant = &schema;

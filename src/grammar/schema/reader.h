@@ -13,7 +13,7 @@ namespace lockstep::grammar {
 
 class Reader {
  public:
-  explicit Reader(std::string_view text);
+  Reader(std::string_view text, size_t* steps);
 
   Sets& sets() { return sets_; }
   // A relaxed set leaves out the keywords that cannot be enforced, and so may be larger.

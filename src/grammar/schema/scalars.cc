@@ -109,7 +109,7 @@ Strings meet(Sets& sets, const Strings& first, const Strings& second) {
                  first.formatted || second.formatted,
                  first.keyword ? first.keyword : second.keyword};
   if (first.language && second.language) {
-    result.language = sets.paid(*first.language & *second.language);
+    result.language = sets.common(*first.language, *second.language);
   }
   return result;
 }
@@ -122,7 +122,7 @@ std::vector<Strings> minus(Sets& sets, const Strings& kept, const Strings& remov
     pieces.push_back(meet(sets, kept, {.length = length, .keyword = &keyword}));
   }
   if (removed.language) {
-    const Strings others{sets.paid(~*removed.language), removed.length, false, &keyword};
+    const Strings others{sets.opposite(*removed.language), removed.length, false, &keyword};
     pieces.push_back(meet(sets, kept, others));
   }
   return pieces;

@@ -6,8 +6,8 @@
 namespace lockstep::grammar {
 namespace {
 
-Node add_objects(Builder& builder, std::string_view schema, const Tags* tags) {
-  Reader reader(schema);
+Node add_objects(Builder& builder, std::string_view schema, const Tags* tags, size_t* steps) {
+  Reader reader(schema, steps);
   Sets& sets = reader.sets();
   Writer writer(builder, sets, true);
   const Shapes shapes{.objects = sets.shapes(reader.root(true)).objects};
@@ -17,18 +17,19 @@ Node add_objects(Builder& builder, std::string_view schema, const Tags* tags) {
   return node;
 }
 
-Node add_objects_or_any(Builder& builder, std::string_view schema, const Tags* tags) {
+Node add_objects_or_any(Builder& builder, std::string_view schema, const Tags* tags,
+                        size_t* steps) {
   try {
-    return add_objects(builder, schema, tags);
+    return add_objects(builder, schema, tags, steps);
   } catch (const Error&) {
-    return add_objects(builder, "true", tags);
+    return add_objects(builder, "true", tags, steps);
   }
 }
 
 }  // namespace
 
 Node add_schema(Builder& builder, std::string_view schema) {
-  Reader reader(schema);
+  Reader reader(schema, nullptr);
   Writer writer(builder, reader.sets(), false);
   const Node node = writer.value(reader.sets().shapes(reader.root(false)));
   writer.define_rules();
@@ -36,12 +37,12 @@ Node add_schema(Builder& builder, std::string_view schema) {
   return node;
 }
 
-Node add_arguments(Builder& builder, std::string_view schema) {
-  return add_objects_or_any(builder, schema, nullptr);
+Node add_arguments(Builder& builder, std::string_view schema, size_t* steps) {
+  return add_objects_or_any(builder, schema, nullptr, steps);
 }
 
-Node add_arguments(Builder& builder, std::string_view schema, const Tags& tags) {
-  return add_objects_or_any(builder, schema, &tags);
+Node add_arguments(Builder& builder, std::string_view schema, const Tags& tags, size_t* steps) {
+  return add_objects_or_any(builder, schema, &tags, steps);
 }
 
 }  // namespace lockstep::grammar

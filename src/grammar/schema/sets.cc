@@ -1,6 +1,5 @@
 #include "grammar/schema/sets.h"
 
-#include "grammar/grammar.h"
 #include "grammar/schema/algebra.h"
 
 namespace lockstep::grammar {
@@ -8,7 +7,6 @@ namespace {
 
 constexpr size_t kMaxSteps = 1'000'000;
 constexpr size_t kStepsOfTerm = 8;
-constexpr size_t kStepsOfLanguage = 200;
 constexpr int kMaxDepth = 100;
 constexpr int kMaxQuestions = 6;
 
@@ -34,7 +32,7 @@ class Visit {
 
 }  // namespace
 
-Sets::Sets() {
+Sets::Sets(size_t* total) : total_(total) {
   terms_.push_back({.shapes = everything()});
   terms_.push_back({.shapes = Shapes{}, .empty = true});
 }
@@ -114,17 +112,31 @@ bool Sets::surely_empty(Set set) {
 
 void Sets::spend(size_t steps) {
   spent_ += steps;
+  if (total_) *total_ += steps;
   if (spent_ > kMaxSteps) throw TooComplex("the schema is too complex");
 }
 
-Language Sets::paid(Language language) {
-  spend(kStepsOfLanguage);
-  return language;
+Language Sets::language(const std::function<Language()>& make) {
+  Language made = paid(make);
+  return made;
+}
+
+Language Sets::common(const Language& first, const Language& second) {
+  return language([&] { return first & second; });
+}
+
+Language Sets::opposite(const Language& strings) {
+  return language([&] { return ~strings; });
+}
+
+Language Sets::one_of(std::span<const std::string> strings) {
+  return language([&] { return Language::of(strings); });
 }
 
 const Language& Sets::matching(const std::string& pattern) {
   if (const auto known = patterns_.find(pattern); known != patterns_.end()) return known->second;
-  return patterns_.emplace(pattern, paid(Language::matching(pattern))).first->second;
+  return patterns_.emplace(pattern, language([&] { return Language::matching(pattern); }))
+      .first->second;
 }
 
 }  // namespace lockstep::grammar

@@ -5,9 +5,11 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "grammar/grammar.h"
 #include "grammar/schema/shapes.h"
 
 namespace lockstep::grammar {
@@ -16,7 +18,8 @@ class Sets {
  public:
   static constexpr size_t kStepsOfFailure = 200;
 
-  Sets();
+  // The steps are also added to `total`, unless it is null.
+  explicit Sets(size_t* total);
 
   // `listed` hints that the set is a list of constants, and so cheap to compare.
   Set deferred(std::function<Shapes()> work, bool listed);
@@ -33,11 +36,27 @@ class Sets {
   // Counts the work on one schema, and fails with TooComplex once that is too much. A step is about
   // a tenth of a microsecond.
   void spend(size_t steps);
-  Language paid(Language language);
-  // Each pattern is compiled and paid for once.
+  // Pays for the making of an automaton, and dearly if that runs into its own limit.
+  template <class Make>
+  auto paid(const Make& make) {
+    spend(kStepsOfAutomaton);
+    try {
+      return make();
+    } catch (const TooComplex&) {
+      spend(kStepsOfOverrun);
+      throw;
+    }
+  }
+  // The operations of Language, paid for.
+  Language common(const Language& first, const Language& second);
+  Language opposite(const Language& strings);
+  Language one_of(std::span<const std::string> strings);
   const Language& matching(const std::string& pattern);
 
  private:
+  static constexpr size_t kStepsOfAutomaton = 200;
+  static constexpr size_t kStepsOfOverrun = 150'000;
+
   // A deferred set, or the opposite of any set.
   struct Factor {
     Set set;
@@ -56,6 +75,7 @@ class Sets {
     std::optional<bool> empty;
   };
 
+  Language language(const std::function<Language()>& make);
   Term& term(Set set) { return terms_[static_cast<size_t>(set)]; }
   Set product(Set first, const std::vector<Factor>& more);
   Shapes multiply(const std::vector<Factor>& factors);
@@ -64,6 +84,7 @@ class Sets {
   std::map<std::vector<Factor>, Set> products_;
   std::map<std::string, Language> patterns_;
   size_t spent_ = 0;
+  size_t* total_;
   int depth_ = 0;
   int questions_ = 0;
 };

@@ -9,6 +9,8 @@ namespace {
 constexpr size_t kMaxInAnyOrder = 8;
 constexpr size_t kMaxSubsets = 512;  // of all the objects of one tool
 constexpr size_t kMaxDistinct = 10;
+constexpr size_t kMaxClasses = 32;
+constexpr size_t kStepsOfState = 12;
 
 template <class Make>
 Node cached(std::map<std::string, Node>& cache, const std::string& key, const Make& make) {
@@ -29,15 +31,20 @@ Writer::Writer(Builder& builder, Sets& sets, bool arguments)
                },
            .keys =
                [this, colon](const Language& names) {
-                 return builder_.sequence({machine(names.as_json(0, kUnbounded)), colon});
+                 return builder_.sequence(
+                     {machine([&] { return names.as_json(0, kUnbounded); }), colon});
                },
-           .value = [this](Set set) { return rule(set); },
+           .value = [this](Set set, auto /*name*/) { return rule(set); },
            .separator = builder.sequence({builder.literal(","), gap_})};
 }
 
-Node Writer::machine(Machine machine) {
-  sets_.spend(machine.states.size() * 4);
-  return builder_.machine(std::move(machine));
+Node Writer::machine(const std::function<Machine()>& make) {
+  return sets_.paid([&] {
+    Machine made = make();
+    // Each character of a least length may cost a pass over the states.
+    sets_.spend(made.states.size() * (kStepsOfState + std::min(made.least, 1024) / 4));
+    return builder_.machine(std::move(made));
+  });
 }
 
 Node Writer::enforce(const Value* keyword, const std::function<Node()>& exact,
@@ -96,12 +103,13 @@ Node Writer::number(const Numbers& numbers) {
     key += " " + set.multiples_of.emplace_back(divisor->text);
   }
   const auto loose = [&] {
-    if (numbers.divisors.empty()) return machine(number_machine({true, numbers.fractions}));
+    if (numbers.divisors.empty())
+      return machine([&] { return number_machine({true, numbers.fractions}); });
     return number({numbers.integers, numbers.fractions, numbers.minimum, numbers.maximum});
   };
   return cached(plain_, key, [&] {
     const Value* keyword = numbers.divisors.empty() ? numbers.keyword : numbers.divisors.front();
-    return enforce(keyword, [&] { return machine(number_machine(set)); }, loose);
+    return enforce(keyword, [&] { return machine([&] { return number_machine(set); }); }, loose);
   });
 }
 
@@ -109,7 +117,8 @@ Node Writer::string(const Strings& strings) {
   const Count length = strings.length;
   if (length.empty()) return builder_.choice({});
   const auto exact = [&] {
-    return machine(strings.language.value_or(Language::any()).as_json(length.least, length.most));
+    const Language language = strings.language.value_or(Language::any());
+    return machine([&] { return language.as_json(length.least, length.most); });
   };
   const auto make = [&] {
     return strings.free() ? exact() : enforce(strings.keyword, exact, [&] { return string({}); });
@@ -154,17 +163,17 @@ Node Writer::distinct_items(const Arrays& arrays) {
   return add_listing(builder_, sets_, listing);
 }
 
-Listing Writer::members(const Objects& objects, const Notation& notation) {
-  Listing listing{.size = objects.size, .separator = notation.separator};
+Listing Writer::members(const Objects& objects, const MemberForm& form) {
+  Listing listing{.size = objects.size, .separator = form.separator};
   for (const auto& [name, set, required, placed] : objects.properties) {
     if (set == Set::kNone && !required) continue;
     sets_.spend(8 + name.size() / 8);
-    const Node member = builder_.sequence({notation.key(name), notation.value(set)});
+    const Node member = builder_.sequence({form.key(name), form.value(set, name)});
     listing.entries.push_back({member, required});
   }
   listing.any_order = afford_any_order(listing.entries.size());
   if (objects.rest == Set::kNone) return listing;
-  listing.extra = extra_member(objects, notation);
+  listing.extra = extra_member(objects, form);
   // Undeclared names may repeat, so only one of them is sure to count.
   if (listing.size.least > listing.required() + 1 && !listing.size.empty()) {
     if (!arguments_) throw Refusal(*objects.keyword, "it counts on several undeclared properties");
@@ -174,25 +183,30 @@ Listing Writer::members(const Objects& objects, const Notation& notation) {
 }
 
 // The patterns cut the undeclared names into classes, each with one set of values.
-Node Writer::extra_member(const Objects& objects, const Notation& notation) {
+Node Writer::extra_member(const Objects& objects, const MemberForm& form) {
   std::vector<std::string> declared;
   declared.reserve(objects.properties.size());
   for (const Objects::Property& each : objects.properties) declared.emplace_back(each.name);
-  std::vector<Objects::Pattern> classes = {{sets_.paid(~Language::of(declared)), objects.rest}};
+  std::vector<Objects::Pattern> classes = {{sets_.opposite(sets_.one_of(declared)), objects.rest}};
   for (const auto& [names, set] : objects.patterns) {
+    const Language others = sets_.opposite(names);
     std::vector<Objects::Pattern> cut;
     for (const Objects::Pattern& each : classes) {
-      cut.push_back({sets_.paid(each.names & names), sets_.both(each.value, set)});
-      cut.push_back({sets_.paid(each.names & ~names), each.value});
+      cut.push_back({sets_.common(each.names, names), sets_.both(each.value, set)});
+      cut.push_back({sets_.common(each.names, others), each.value});
     }
     std::erase_if(cut,
                   [](const auto& each) { return each.value == Set::kNone || each.names.empty(); });
+    if (cut.size() > kMaxClasses) {
+      throw TooComplex(
+          fmt::format("the schema's patternProperties overlap in more than {} ways", kMaxClasses));
+    }
     classes = std::move(cut);
   }
   std::vector<Node> options;
   options.reserve(classes.size());
   for (const auto& [names, set] : classes) {
-    options.push_back(builder_.sequence({notation.keys(names), notation.value(set)}));
+    options.push_back(builder_.sequence({form.keys(names), form.value(set, std::nullopt)}));
   }
   return builder_.choice(options);
 }

@@ -12,10 +12,11 @@
 namespace lockstep::grammar {
 
 // How the members of an object are written.
-struct Notation {
+struct MemberForm {
   std::function<Node(std::string_view name)> key;
   std::function<Node(const Language& names)> keys;
-  std::function<Node(Set set)> value;
+  // The name is absent for properties that are not declared.
+  std::function<Node(Set set, std::optional<std::string_view> name)> value;
   Node separator;
 };
 
@@ -26,10 +27,10 @@ class Writer {
 
   // Nothing recurs on the schema: values within are rules, which define_rules() must then fill.
   Node value(const Shapes& shapes);
-  Listing members(const Objects& objects, const Notation& notation);
+  Listing members(const Objects& objects, const MemberForm& form);
   void define_rules();
 
-  Node machine(Machine machine);
+  Node machine(const std::function<Machine()>& make);
   // The result of `exact`. If that fails, `keyword` is blamed, or for arguments `loose` stands in.
   Node enforce(const Value* keyword, const std::function<Node()>& exact,
                const std::function<Node()>& loose);
@@ -41,7 +42,7 @@ class Writer {
   Node array(const Arrays& arrays);
   Node distinct_items(const Arrays& arrays);
   Node items(const Arrays& arrays);
-  Node extra_member(const Objects& objects, const Notation& notation);
+  Node extra_member(const Objects& objects, const MemberForm& form);
   Node enclosed(std::string_view brackets, Node members, bool may_be_empty);
   bool afford_any_order(size_t entries);
 
@@ -49,7 +50,7 @@ class Writer {
   Sets& sets_;
   bool arguments_;
   Node gap_;
-  Notation json_;
+  MemberForm json_;
   size_t subsets_ = 0;
   std::map<Set, Node> rules_;
   std::deque<std::pair<Set, Node>> undefined_;
