@@ -11,7 +11,7 @@
 int main(int argc, char** argv) try {
   using namespace lockstep;
   if (argc != 2 || std::filesystem::is_empty(argv[1])) fail("give a folder of inputs");
-  for (const std::filesystem::path path : std::filesystem::directory_iterator(argv[1])) {
+  for (const std::filesystem::path& path : std::filesystem::directory_iterator(argv[1])) {
     fmt::print(stderr, "{}\n", path.string());
     const MappedFile file(path);
     bool refused = false;
