@@ -3,6 +3,8 @@
 
 #include <fmt/format.h>
 
+#include <array>
+
 #include "chat/guide_support.h"
 #include "support/data.h"
 #include "support/text_checkpoint.h"
@@ -16,16 +18,16 @@ inline constexpr Token kEnd = 2028;
 inline constexpr int kLogits = 2100;
 
 // Tokens that straddle the boundaries of a reply's parts, whether a grammar allows that or not.
-inline const std::vector<std::string> kStraddlers = {
-    ">\n\n{",       ">\n\nNo", "nk>\n<tool_call>\n", "\n<tool_call>",
-    "<tool_call>x", "all>\n<", "\n<think>"};
+inline constexpr std::array kStraddlers = {">\n\n{",        ">\n\nNo",      "nk>\n<tool_call>\n",
+                                           "\n<tool_call>", "<tool_call>x", "all>\n<",
+                                           "\n<think>"};
 
 // The pocket's tokenizer with those.
 inline ChatModel model_with(std::string chat_template) {
   const auto folder = Checkpoint::open(pocket() / "target");
   auto tokenizer = nlohmann::json::parse(*folder->companion("tokenizer.json"));
   auto& added = tokenizer["added_tokens"];
-  for (const std::string& text : kStraddlers) {
+  for (const char* text : kStraddlers) {
     auto entry = added.back();
     entry.update({{"id", entry["id"].get<int>() + 1}, {"content", text}, {"special", false}});
     added.push_back(entry);

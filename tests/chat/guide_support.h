@@ -54,10 +54,7 @@ struct Parsed {
     return {.on_token = [this](const Draw& draw, std::string_view) { draws.push_back(draw); },
             .on_reasoning = [this](std::string_view text) { reasoning += text; },
             .on_answer = [this](std::string_view text) { answer += text; },
-            .on_call =
-                [this](std::string_view name) {
-                  calls.push_back({"", std::string(name)});
-                },
+            .on_call = [this](std::string_view name) { calls.push_back({"", std::string(name)}); },
             .on_arguments = [this](std::string_view text) { calls.back().arguments += text; },
             .on_end = [this](const ReplyEnd& ending) { end = ending; }};
   }

@@ -185,6 +185,16 @@ TEST(ToolChoice, StrictToolsAreFollowedWhenNotAllCanBe) {
   EXPECT_TRUE(reply.could(call("t299", "Rome")));
 }
 
+TEST(ToolChoice, CostlySchemasAreFollowedOnlySoFar) {
+  const std::string costly = R"({"properties": {"city": {"const": "Oslo"},
+      "a": {"pattern": "^(a|b)*a(a|b){30}$"}, "b": {"pattern": "^(a|b)*a(a|b){31}$"}}})";
+  Wishes wishes{.thinking = false, .choice = {Mode::kRequired}};
+  for (int i = 100; i < 300; ++i) wishes.tools.push_back(tool(fmt::format("t{}", i), costly));
+  Reply reply(wishes);
+  EXPECT_FALSE(reply.could(call("t100", "Rome")));
+  EXPECT_TRUE(reply.could(call("t299", "Rome")));
+}
+
 TEST(GrammarCache, KeepsTheLatestWithinItsBound) {
   GrammarCache cache(250000);
   std::string compiled;

@@ -13,7 +13,7 @@ using Mode = ToolChoice::Mode;
 // written.
 void wander(Reply& reply, std::mt19937& random) {
   std::vector<std::string> pieces = {"<think>", "</think>", "<tool_call>", "\n",
-                                     "\n\n",    "```",      "a 🎉",         "</thi",
+                                     "\n\n",    "```",      "a 🎉",        "</thi",
                                      "<tool_c", "<|mask|>", "\"",          "}",
                                      "]",       "\":1",     "<",           "\n</parameter>",
                                      ">\n",     "{\"",      "</function>", "<function=go>"};

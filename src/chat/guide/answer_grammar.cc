@@ -15,8 +15,10 @@ using grammar::Builder;
 using grammar::Node;
 using Callees = std::vector<Demands::Callee>;
 
-constexpr int kMaxBlanks = 8;                  // before a value or a call
-constexpr size_t kMaxFollowedBytes = 1 << 20;  // of all the tools' schemas
+constexpr int kMaxNewlines = 4;  // before a value or a call
+// Of all the tools' schemas. Steps are counted, not timed, so that a request has one grammar.
+constexpr size_t kMaxFollowedBytes = 1 << 20;
+constexpr size_t kMaxSteps = 10'000'000;
 constexpr grammar::Tags kTags = {kParameterTag, ">\n", "\n</parameter>", "\n"};
 
 // From <tool_call> to the arguments. A name holds no control character.
@@ -34,15 +36,17 @@ std::string call_head(std::string_view name, CallSyntax syntax) {
 Node add_call(Builder& builder, const Callees& callees, CallSyntax syntax) {
   if (callees.empty()) return builder.choice({});
   const bool tags = syntax == CallSyntax::kTags;
+  size_t steps = 0;
   const auto arguments = [&](std::string_view schema) {
-    return tags ? add_arguments(builder, schema, kTags) : add_arguments(builder, schema);
+    return tags ? add_arguments(builder, schema, kTags, &steps)
+                : add_arguments(builder, schema, &steps);
   };
   const Node free_arguments = arguments("");
   std::vector<Node> options;
   for (const auto& [name, schema] : callees) {
     const Node head = builder.literal(call_head(name, syntax));
-    options.push_back(
-        builder.sequence({head, schema.empty() ? free_arguments : arguments(schema)}));
+    const bool followed = !schema.empty() && steps < kMaxSteps;
+    options.push_back(builder.sequence({head, followed ? arguments(schema) : free_arguments}));
   }
   const std::string tail = fmt::format("{}\n{}", tags ? kFunctionEndTag : "}", kCallEndTag);
   return builder.sequence({builder.choice(options), builder.literal(tail)});
@@ -58,12 +62,11 @@ Node add_value(Builder& builder, const std::optional<std::string_view>& schema) 
 
 std::shared_ptr<const grammar::Grammar> build(const Demands& demands, const Callees& callees) {
   Builder builder;
-  const Node blank =
-      builder.choice({builder.literal(" "), builder.literal("\n"), builder.literal("\t")});
-  const Node blanks = builder.repeat(blank, 0, kMaxBlanks);
+  const Node newline = builder.literal("\n");
+  const Node blanks = builder.sequence(
+      {builder.repeat(newline, 0, kMaxNewlines), builder.optional(builder.literal(" "))});
   // A reply that cannot end goes on with what changes nothing.
-  const Node end =
-      demands.endless ? builder.repeat(blank, 0, grammar::kUnbounded) : builder.literal("");
+  const Node end = builder.repeat(newline, 0, demands.endless ? grammar::kUnbounded : 0);
   const Node value = builder.sequence({add_value(builder, demands.schema), end});
 
   const Node call_tag = builder.literal(kCallTag);
