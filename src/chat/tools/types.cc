@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <nlohmann/json.hpp>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
+
+#include "grammar/schema/references.h"
 
 namespace lockstep {
 namespace {
@@ -53,19 +54,6 @@ unsigned stated_kinds(const Json& node) {
   return kinds;
 }
 
-std::string percent_decoded(std::string_view text) {
-  std::string decoded;
-  for (size_t at = 0; at < text.size(); ++at) {
-    uint8_t byte = 0;
-    const char* digits = text.data() + at + 1;
-    const bool escaped = text[at] == '%' && at + 2 < text.size() &&
-                         std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2;
-    decoded += escaped ? static_cast<char>(byte) : text[at];
-    if (escaped) at += 2;
-  }
-  return decoded;
-}
-
 // Looks at each node of a schema once.
 class SchemaReader {
  public:
@@ -109,7 +97,7 @@ class SchemaReader {
   const Json* target(const Json& node) const {
     const Json* ref = member(node, "$ref");
     if (ref == nullptr || !ref->is_string()) return nullptr;
-    const std::string uri = percent_decoded(ref->get_ref<const std::string&>());
+    const std::string uri = grammar::percent_decoded(ref->get_ref<const std::string&>());
     if (!uri.starts_with('#')) return nullptr;
     try {
       return &root_.at(Json::json_pointer(uri.substr(1)));

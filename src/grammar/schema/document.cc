@@ -11,23 +11,28 @@ using Json = nlohmann::json;
 constexpr size_t kMaxBytes = 1 << 20;
 constexpr size_t kMaxValues = 50'000;
 constexpr size_t kMaxDepth = 128;
+constexpr size_t kMaxShown = 200;
 
 std::string_view key_of(const Value* value) { return value->key; }
 
 // Fit for a message: short, and on one line.
 std::string shown(std::string_view text) {
-  constexpr size_t kMaxShown = 200;
   if (text.size() <= kMaxShown) return json_string(text);
   return json_string(fmt::format("...{}", text.substr(text.size() - kMaxShown)));
 }
 
+// Made from its end, and no further than shown() needs.
 std::string pointer_to(const Value& value) {
-  if (value.parent == nullptr) return "#";
-  std::string pointer = pointer_to(*value.parent) + '/';
-  for (const char byte : value.key) {
-    pointer += byte == '~' ? "~0" : byte == '/' ? "~1" : std::string(1, byte);
+  std::string reversed;
+  for (const Value* at = &value; at->parent; at = at->parent) {
+    for (auto byte = at->key.rbegin(); byte != at->key.rend() && reversed.size() <= kMaxShown;
+         ++byte) {
+      reversed += *byte == '~' ? "0~" : *byte == '/' ? "1~" : std::string(1, *byte);
+    }
+    if (reversed.size() > kMaxShown) break;
+    reversed += '/';
   }
-  return pointer;
+  return '#' + std::string(reversed.rbegin(), reversed.rend());
 }
 
 class Parser final : public nlohmann::json_sax<Json> {

@@ -200,7 +200,7 @@ const Value& expect(const Value& value, Kind kind) {
     fail("it has {} in place of {}", kNames[static_cast<int>(value.kind)],
          kNames[static_cast<int>(kind)]);
   }
-  return value;
+  return value;  // NOLINT(bugprone-return-const-ref-from-parameter): values live in the document
 }
 
 Objects requiring(const Value& names) {

@@ -134,6 +134,7 @@ Shapes Reader::admitted_by(const Reading& reading, const Value& keyword) {
 
 Shapes Reader::exactly_one(const Reading& reading, const Shapes& within, const Value& keyword) {
   std::vector<const Shapes*> branches;
+  branches.reserve(keyword.members.size());
   for (const Value* branch : keyword.members) branches.push_back(&exact(*branch));
   std::vector<Shapes> parts;
   for (size_t own = 0; own < branches.size(); ++own) {

@@ -7,6 +7,9 @@ namespace {
 
 constexpr size_t kMaxSteps = 1'000'000;
 constexpr size_t kStepsOfTerm = 8;
+// These automata may take far more work than their parts suggest.
+constexpr size_t kStepsOfProduct = 800;
+constexpr size_t kStepsOfPattern = 5000;
 constexpr int kMaxDepth = 100;
 constexpr int kMaxQuestions = 6;
 
@@ -116,26 +119,24 @@ void Sets::spend(size_t steps) {
   if (spent_ > kMaxSteps) throw TooComplex("the schema is too complex");
 }
 
-Language Sets::language(const std::function<Language()>& make) {
-  Language made = paid(make);
-  return made;
-}
-
 Language Sets::common(const Language& first, const Language& second) {
-  return language([&] { return first & second; });
+  spend(kStepsOfProduct);
+  return paid([&] { return first & second; });
 }
 
 Language Sets::opposite(const Language& strings) {
-  return language([&] { return ~strings; });
+  return paid([&] { return ~strings; });
 }
 
 Language Sets::one_of(std::span<const std::string> strings) {
-  return language([&] { return Language::of(strings); });
+  for (const std::string& string : strings) spend(2 * string.size());
+  return paid([&] { return Language::of(strings); });
 }
 
 const Language& Sets::matching(const std::string& pattern) {
   if (const auto known = patterns_.find(pattern); known != patterns_.end()) return known->second;
-  return patterns_.emplace(pattern, language([&] { return Language::matching(pattern); }))
+  spend(kStepsOfPattern);
+  return patterns_.emplace(pattern, paid([&] { return Language::matching(pattern); }))
       .first->second;
 }
 

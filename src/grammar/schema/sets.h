@@ -75,7 +75,6 @@ class Sets {
     std::optional<bool> empty;
   };
 
-  Language language(const std::function<Language()>& make);
   Term& term(Set set) { return terms_[static_cast<size_t>(set)]; }
   Set product(Set first, const std::vector<Factor>& more);
   Shapes multiply(const std::vector<Factor>& factors);

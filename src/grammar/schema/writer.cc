@@ -102,6 +102,7 @@ Node Writer::number(const Numbers& numbers) {
   for (const Value* divisor : numbers.divisors) {
     key += " " + set.multiples_of.emplace_back(divisor->text);
   }
+  sets_.spend(key.size() / 8);
   const auto loose = [&] {
     if (numbers.divisors.empty())
       return machine([&] { return number_machine({true, numbers.fractions}); });
