@@ -23,6 +23,6 @@ fuzzed_module(formats EXCLUDE ".*_writer|hfqm_metadata" lockstep_base OpenSSL::C
 fuzzed_module(text INCLUDE "jinja/|utf8" lockstep_base PkgConfig::utf8proc
               nlohmann_json::nlohmann_json)
 fuzzed_module(grammar INCLUDE ".*" lockstep_base PkgConfig::utf8proc nlohmann_json::nlohmann_json)
-fuzzed_module(chat INCLUDE "tools/|reply_parser|normalise" lockstep_text)
+fuzzed_module(chat INCLUDE "tools/|reply_parser|normalise" lockstep_text lockstep_grammar)
 fuzzed_module(server INCLUDE ".*_request|.*tools|choices|custom_input|fields|json|translation"
               lockstep_chat)

@@ -35,7 +35,7 @@ fs::path put_file(std::string_view name, std::string_view bytes) {
   fs::remove(path);
   if (bytes.empty()) return path;
   std::ofstream file(path, std::ios::binary);
-  check(file.write(bytes.data(), std::ssize(bytes)).flush().good(), "the input can be written");
+  check((file << bytes).flush().good(), "the input can be written");
   return path;
 }
 
