@@ -38,7 +38,7 @@ lockstep_module(backends/cpu PUBLIC lockstep_ops PRIVATE PkgConfig::hwy)
 add_subdirectory(src/sidecar)
 add_subdirectory(src/backends/cuda)
 lockstep_module(models PUBLIC lockstep_ops)
-lockstep_module(engine PUBLIC lockstep_models)
+lockstep_module(engine PUBLIC lockstep_models PRIVATE OpenSSL::Crypto)
 lockstep_module(convert PUBLIC lockstep_models lockstep_text)
 lockstep_module(chat PUBLIC lockstep_engine lockstep_text lockstep_grammar)
 lockstep_module(hub PUBLIC lockstep_base

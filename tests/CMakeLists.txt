@@ -46,15 +46,17 @@ endif()
 # The engine under traffic. The sanitizers watch only the code that runs once a model is loaded,
 # so that the compiler's cache has the rest from the ordinary build.
 if(LOCKSTEP_SANITIZE)
-  add_executable(test_sanitized engine/traffic_test.cc)
+  add_executable(test_sanitized engine/traffic_test.cc engine/cache_traffic_test.cc)
   target_link_libraries(test_sanitized PRIVATE lockstep_engine test_support GTest::gmock_main)
   file(GLOB watched CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/engine/*.cc
-       ${PROJECT_SOURCE_DIR}/src/engine/speculation/*.cc ${PROJECT_SOURCE_DIR}/src/backends/cpu/*.cc)
+       ${PROJECT_SOURCE_DIR}/src/engine/speculation/*.cc ${PROJECT_SOURCE_DIR}/src/engine/cache/*.cc
+       ${PROJECT_SOURCE_DIR}/src/backends/cpu/*.cc)
   set_property(
     SOURCE ${watched} ${PROJECT_SOURCE_DIR}/src/models/model.cc
            ${PROJECT_SOURCE_DIR}/src/models/layer.cc ${PROJECT_SOURCE_DIR}/src/models/mtp.cc
            ${PROJECT_SOURCE_DIR}/src/models/dflash.cc
            ${PROJECT_SOURCE_DIR}/src/base/thread_pool.cc engine/traffic_test.cc
+           engine/cache_traffic_test.cc
     DIRECTORY ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR}
     PROPERTY COMPILE_OPTIONS -fsanitize=${LOCKSTEP_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
   target_link_options(lockstep_base INTERFACE -fsanitize=${LOCKSTEP_SANITIZE})

@@ -8,6 +8,7 @@
 #include <exception>
 
 #include "base/log.h"
+#include "engine/cache/prefix_cache.h"
 #include "engine/masker.h"
 #include "engine/pager.h"
 #include "engine/pool.h"
@@ -50,13 +51,12 @@ bool finished(const Sequence& sequence) { return sequence.finish.has_value(); }
 
 // Hands a sequence its next token, and says whether that ends it.
 std::optional<Finish> reply(Sequence& sequence, const Draw& draw, int context) {
-  sequence.last = draw.token;
-  ++sequence.replied;
+  sequence.reply.push_back(draw.token);
   const bool wanted = sequence.listener->on_token(draw);
   if (std::ranges::count(sequence.request.stop_tokens, draw.token) > 0) return Finish::kStopToken;
   if (!wanted) return Finish::kCancelled;
-  if (sequence.replied == sequence.request.max_tokens) return Finish::kLength;
-  if (sequence.prompt_size() + sequence.replied == context) return Finish::kContext;
+  if (sequence.replied() == sequence.request.max_tokens) return Finish::kLength;
+  if (sequence.prompt_size() + sequence.replied() == context) return Finish::kContext;
   return std::nullopt;
 }
 
@@ -66,6 +66,11 @@ Draw checked(const Draw& draw) {
   }
   return draw;
 }
+
+struct Nobody final : Listener {
+  bool on_token(const Draw& /*draw*/) override { return true; }
+  void on_finish(Finish /*reason*/, int /*rounds*/) override {}
+};
 
 }  // namespace
 
@@ -84,18 +89,63 @@ struct Engine::Parts {
     if (plan.draft.kind != DrafterKind::kOff) {
       speculator.emplace(plan, options.draft, round.drafter());
     }
+    if (plan.cache.on) cache.emplace(plan, options.cache, pager.pool(), round);
   }
 
   Sequence& in_slot(int slot) { return *std::ranges::find(running, slot, &Sequence::slot); }
 
+  bool empty() const { return running.empty() && waiting.empty(); }
+  // A reply is read again only while there is no other sequence.
+  bool rereading() const {
+    return !empty() && (running.empty() ? waiting.front() : running.front()).rereading;
+  }
+
+  void do_chores() {
+    cache->write_some(empty());
+    if (!empty() || !cache->has_rereads()) return;
+    waiting.push_back(
+        make_sequence(cache->take_reread(), std::make_shared<Nobody>(), limits, false));
+    waiting.back().rereading = true;
+  }
+
   void admit() {
-    while (!waiting.empty() && !slots.empty() && pager.admit(waiting.front(), running)) {
-      Sequence& sequence = running.emplace_back(std::move(waiting.front()));
-      waiting.pop_front();
-      sequence.slot = slots.take();
-      round.sampler().start(sequence.slot, sequence.request.sampling, sequence.request.prompt, {});
-      if (speculator) speculator->start(sequence.slot);
+    using enum cache::PrefixCache::Readiness;
+    for (auto next = waiting.begin();
+         next != waiting.end() && !slots.empty() && pager.has_room(*next, running);) {
+      const auto readiness = cache ? cache->prepare(*next, running) : kReady;
+      if (readiness == kLoading) return;
+      if (readiness == kFollowing) {
+        ++next;
+        continue;
+      }
+      running.push_back(std::move(*next));
+      next = waiting.erase(next);
+      start(running.back());
     }
+  }
+
+  void start(Sequence& sequence) {
+    sequence.slot = slots.take();
+    const CacheReport report = cache ? cache->start(sequence) : CacheReport{};
+    pager.fill(sequence);
+    round.sampler().start(sequence.slot, sequence.request.sampling, sequence.request.prompt, {});
+    if (speculator) speculator->start(sequence.slot);
+    isolate(sequence, [&] { sequence.listener->on_start(report); });
+  }
+
+  void step() {
+    if (cache) do_chores();
+    pager.provide(running);
+    admit();
+    retire_finished();
+    if (running.empty()) return;
+    const Step& step = plan_step();
+    const auto start = std::chrono::steady_clock::now();
+    totals.last_step = round.run(step);
+    pacer.note_step(
+        step, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    deliver(step);
+    retire_finished();
   }
 
   const Step& plan_step() {
@@ -127,8 +177,9 @@ struct Engine::Parts {
 
   // Its outputs are those from `first` to before `end`.
   void deliver_chunk(Sequence& sequence, int rows, int first, int end) {
-    totals.total_prompt_tokens += rows;
+    if (!sequence.rereading) totals.total_prompt_tokens += rows;
     sequence.position += rows;
+    if (cache) cache->note_chunk(sequence, rows);
     sequence.listener->on_prompt_progress(sequence.position);
     const bool replies = !sequence.reading_prompt() && sequence.request.max_tokens > 0;
     for (int output = first; output < end - (replies ? 1 : 0); ++output) {
@@ -171,11 +222,26 @@ struct Engine::Parts {
   void retire_finished() {
     for (Sequence& sequence : running) {
       if (!sequence.finish) continue;
+      if (cache) use_cache([&] { cache->finish(sequence, intact(sequence)); });
       slots.give_back(sequence.slot);
       pager.release(sequence);
       announce_finish(sequence, *sequence.finish);
     }
     std::erase_if(running, finished);
+    if (cache && !faulted) use_cache([&] { cache->trim(); });
+  }
+
+  bool intact(const Sequence& sequence) const {
+    return !faulted && sequence.finish != Finish::kFailed;
+  }
+
+  // Ending a request cannot fail. If the device is at fault, the next step will say so.
+  static void use_cache(const auto& work) {
+    try {
+      work();
+    } catch (const std::exception& error) {
+      log::warning("the cache could not keep a prompt: {}", error.what());
+    }
   }
 
   // Shows `mark` every open sequence, and ends those that it gives a finish.
@@ -200,9 +266,11 @@ struct Engine::Parts {
   Masker masker;
   Pool slots;
   Pager pager;
+  std::optional<cache::PrefixCache> cache;
   std::deque<Sequence> waiting;
   std::vector<Sequence> running;  // in the order of their admission
   RequestId last_id = 0;
+  bool faulted = false;  // a step has failed, so the slots hold anything
 
   EngineStats totals;  // and the last step
 };
@@ -224,6 +292,7 @@ Engine::RequestId Engine::submit(Request request, std::shared_ptr<Listener> list
 }
 
 void Engine::enqueue(RequestId id, Sequence sequence) {
+  if (parts_->rereading()) cancel_all();
   sequence.id = id;
   parts_->waiting.push_back(std::move(sequence));
 }
@@ -239,6 +308,7 @@ void Engine::cancel_all() {
 }
 
 void Engine::fail_all(std::string_view cause) {
+  parts_->faulted = true;
   parts_->end_marked([cause](Sequence& sequence) { mark_failed(sequence, cause); });
 }
 
@@ -258,29 +328,36 @@ void Engine::reshape_drafts(int width, int branches, bool lookup) {
   parts_->speculator.emplace(plan, draft, parts_->round.drafter());
 }
 
-bool Engine::idle() const { return parts_->running.empty() && parts_->waiting.empty(); }
+bool Engine::idle() const { return parts_->empty() || parts_->rereading(); }
+
+bool Engine::has_chores() const {
+  const auto& cache = parts_->cache;
+  return cache && (parts_->rereading() || cache->has_rereads() || cache->has_writes());
+}
+
+void Engine::flush_cache() {
+  while (parts_->cache && parts_->cache->has_writes()) parts_->cache->write_some(true);
+}
 
 void Engine::step() {
-  if (idle()) return;
-  parts_->pager.provide(parts_->running);
-  parts_->admit();
-  const Step& step = parts_->plan_step();
-  const auto start = std::chrono::steady_clock::now();
-  parts_->totals.last_step = parts_->round.run(step);
-  parts_->pacer.note_step(
-      step, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-  parts_->deliver(step);
-  parts_->retire_finished();
+  try {
+    parts_->step();
+  } catch (...) {
+    parts_->faulted = true;
+    throw;
+  }
 }
 
 EngineStats Engine::stats() const {
   EngineStats stats = parts_->totals;
+  if (parts_->cache) stats.cache = parts_->cache->stats();
+  stats.total_pages_swapped_out = parts_->pager.total_swapped_out();
+  if (idle()) return stats;
   stats.queued = static_cast<int>(parts_->waiting.size());
   stats.running = parts_->slots.lent();
   stats.stalled = static_cast<int>(std::ranges::count(parts_->running, true, &Sequence::stalled));
   stats.pages_used = parts_->pager.pages_used();
   stats.pages_swapped = parts_->pager.pages_swapped();
-  stats.total_pages_swapped_out = parts_->pager.total_swapped_out();
   return stats;
 }
 

@@ -34,14 +34,19 @@ class Engine {
   // Does nothing if the request has finished.
   void cancel(RequestId id);
   void cancel_all();
-  // Ends every open request with Finish::kFailed. It does not use the device.
+  // Ends every open request with Finish::kFailed. It does not use the device. No step may follow.
   void fail_all(std::string_view cause);
 
   // Changes these three of DraftOptions without a new load. Fails unless the engine is idle,
   // drafts, and was planned for as many rows.
   void reshape_drafts(int width, int branches, bool lookup);
 
+  // No request is open.
   bool idle() const;
+  // The cache has work for step() to do while the engine is idle. It may be left undone.
+  bool has_chores() const;
+  // Hands the disk tier all that waits for it. The destructor waits for the writing.
+  void flush_cache();
   // Admits what fits and runs one step. If it throws, the device has failed: no step may follow.
   void step();
 

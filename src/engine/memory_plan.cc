@@ -17,10 +17,17 @@ constexpr int kMaxStepRows = 8192;
 constexpr int kLeastDefaultContext = 512;
 // One part in so many of the free memory is left to others, unless a single context needs it.
 constexpr size_t kMarginShare = 32;
+// Unless it is told otherwise, the cache takes one part in so many of the spare memory for at most
+// so many checkpoints, which cover 262,144 tokens.
+constexpr size_t kCacheShare = 6;
+constexpr size_t kDefaultCells = 128;
+constexpr size_t kMostCells = 4096;
+constexpr size_t kMostExtraPages = size_t{1} << 20;
 
 Footprint operator+(const Footprint& one, const Footprint& other) {
   return {.weights = one.weights + other.weights,
           .per_slot = one.per_slot + other.per_slot,
+          .per_checkpoint = one.per_checkpoint + other.per_checkpoint,
           .per_page = one.per_page + other.per_page,
           .per_row = one.per_row + other.per_row,
           .per_output = one.per_output + other.per_output};
@@ -74,10 +81,11 @@ class Planner {
   // Gives the pool what memory allows, but at least one context and no more than the lanes can use.
   MemoryPlan plan(int context) const {
     const int usable = options_.lanes * pages_of(context);
-    const int allowed = largest(
-        usable, [&](int pages) { return within(plan_with(context, pages), modest_budget()); });
+    const int allowed = largest(usable + extra_pages_, [&](int pages) {
+      return within(plan_with(context, pages), modest_budget());
+    });
     MemoryPlan result = plan_with(context, std::max(allowed, pages_of(context)));
-    result.swap_pages = largest(usable - result.capacity.pages, [&](int pages) {
+    result.swap_pages = largest(std::max(usable - result.capacity.pages, 0), [&](int pages) {
       return pages * model_.per_page <= options_.swap_memory;
     });
     result.swap_bytes = result.swap_pages * model_.per_page;
@@ -98,6 +106,37 @@ class Planner {
       best = std::move(next);
     }
     return best;
+  }
+
+  // Adds the cache to a plan, from memory that is spare or that the pool holds beyond its need.
+  MemoryPlan with_cache(const MemoryPlan& bare) const {
+    const CacheOptions& options = options_.cache;
+    if (!options.on) return bare;
+    const int context = pages_of(bare.capacity.context);
+    const int needed = std::max(context, options_.lanes > 1 ? 2 * context - bare.swap_pages : 0);
+    const size_t spare = std::max(modest_budget(), bare.total_bytes()) - bare.total_bytes() +
+                         std::max(bare.capacity.pages - needed, 0) * model_.per_page;
+    const size_t for_cells =
+        options.device_bytes ? std::min(*options.device_bytes / 2, spare) : spare / kCacheShare;
+    const size_t size = model_.per_checkpoint;
+    const size_t cells =
+        size == 0 ? kMostCells
+                  : std::min(for_cells / size, options.device_bytes ? kMostCells : kDefaultCells);
+    // The pool grows by these, and by default also keeps any page that the lanes leave free.
+    const size_t extra_pages = options.device_bytes
+                                   ? (*options.device_bytes - cells * size) / model_.per_page
+                                   : std::min<size_t>(for_cells / model_.per_page, 2 * context);
+
+    Planner cached = *this;
+    cached.rows_ = bare.capacity.rows;
+    cached.extra_pages_ = static_cast<int>(std::min(extra_pages, kMostExtraPages));
+    cached.cache_ = {.on = true,
+                     .checkpoint_bytes = size,
+                     .cells = static_cast<int>(cells),
+                     .host_bytes = options.host_bytes};
+    MemoryPlan result = cached.plan(bare.capacity.context);
+    result.cache.idle_pages = options.device_bytes ? cached.extra_pages_ : result.capacity.pages;
+    return result;
   }
 
   // The pager keeps room for the oldest sequence to reach its longest. So that lanes can run beside
@@ -149,7 +188,8 @@ class Planner {
             .kv_bytes = capacity.pages * model_.per_page,
             .working_bytes =
                 capacity.rows * model_.per_row + logit_bytes + device_.overhead_bytes(capacity),
-            .draft = draft_};
+            .draft = draft_,
+            .cache = cache_};
   }
 
   bool capped() const { return options_.device_memory > 0 && options_.device_memory < free_; }
@@ -190,6 +230,8 @@ class Planner {
   DraftPlan draft_;
   size_t free_;
   int rows_;  // of a step
+  CachePlan cache_;
+  int extra_pages_ = 0;  // that the pool may have beyond what the lanes can use
 };
 
 }  // namespace
@@ -215,9 +257,9 @@ MemoryPlan plan_memory(const Device& device, const Checkpoint& checkpoint,
     if (!planner.fits_with_margin(least)) continue;
     const Capacity capacity = plan_by(planner).capacity;
     if (3 * capacity.pages >= 2 * plain.capacity.pages)
-      return planner.with_large_steps(capacity.context);
+      return planner.with_cache(planner.with_large_steps(capacity.context));
   }
-  return plainest.with_large_steps(plain.capacity.context);
+  return plainest.with_cache(plainest.with_large_steps(plain.capacity.context));
 }
 
 }  // namespace lockstep

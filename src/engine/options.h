@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <string>
 
 #include "formats/checkpoint.h"
 #include "ops/attention.h"
@@ -32,6 +33,19 @@ struct DraftOptions {
   std::optional<int> forced;
 };
 
+// The prefix cache. None of these changes a token.
+struct CacheOptions {
+  bool on = false;
+  // The most of the device for checkpoints, and for pages that no lane uses. Unset is a share of
+  // the spare memory for checkpoints, and any page that is free.
+  std::optional<size_t> device_bytes;
+  size_t host_bytes = 0;
+  std::string folder;  // of the disk tier; empty is none
+  size_t disk_bytes = 0;
+  // All that the bits on the disk depend on: model, build, device, drafter and numeric settings.
+  std::string identity;
+};
+
 struct EngineOptions {
   int lanes = 1;
   int context = 0;  // tokens in a sequence; zero is the model's own, or what the KV pool holds
@@ -46,6 +60,7 @@ struct EngineOptions {
   KvFormat kv = KvFormat::kQ8;
   int tokens = 0;  // the tokenizer's size: later logits are padding. Zero is all of them
   DraftOptions draft;
+  CacheOptions cache;
 };
 
 }  // namespace lockstep

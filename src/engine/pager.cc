@@ -54,14 +54,12 @@ void Pager::provide(std::span<Sequence> running) {
   }
 }
 
-bool Pager::admit(Sequence& newcomer, std::span<const Sequence> running) {
+bool Pager::has_room(const Sequence& newcomer, std::span<const Sequence> running) const {
   if (std::ranges::any_of(running, &Sequence::stalled)) return false;
   const auto growing = std::ranges::count_if(
       running, [](const Sequence& each) { return each.pages_held() < each.most_pages; });
   const int needed = pages_needed(newcomer);
-  if (needed + growing > pool_.available() || needed > allowance_after(running)) return false;
-  fill(newcomer);
-  return true;
+  return needed + growing <= pool_.available() && needed <= allowance_after(running);
 }
 
 void Pager::lend(std::span<Sequence> running, int reach) {
@@ -118,8 +116,8 @@ void Pager::swap_out(Sequence& sequence) {
   ++total_swapped_out_;
 }
 
-// The pool must have the pages that are missing.
 void Pager::fill(Sequence& sequence) {
+  pool_.make_room(pages_missing(sequence));
   while (pages_missing(sequence) > 0) {
     sequence.pages.push_back(pool_.take());
     if (sequence.swapped.empty()) continue;

@@ -16,6 +16,8 @@
 //
 // Drafts live on loans: a free page, under the same rules, which goes back after the step unless
 // the sequence has grown into it. So they make no sequence wait or swap.
+//
+// A page that sequences share counts for each of them, so sharing leaves all of this as it is.
 #pragma once
 
 #include <cstddef>
@@ -24,6 +26,7 @@
 #include <span>
 
 #include "engine/memory_plan.h"
+#include "engine/page_pool.h"
 #include "engine/pool.h"
 #include "engine/sequence.h"
 #include "ops/kv_cache.h"
@@ -39,14 +42,17 @@ class Pager {
   // Gives each sequence the pages that its next rows need, or marks it as stalled. None that is
   // younger than a stalled one gets a page.
   void provide(std::span<Sequence> running);
-  // After provide(): gives a newcomer its prompt's pages, unless a sequence is stalled, or that
-  // would not leave a free page for each that can still grow.
-  bool admit(Sequence& newcomer, std::span<const Sequence> running);
-  // After admit(): lends a page to each sequence whose own do not cover `reach` more positions,
-  // where there is one to spare. provide() takes the loans back.
+  // After provide(): whether a newcomer can have its prompt's pages. Not if a sequence is stalled,
+  // or that would not leave a free page for each that can still grow.
+  bool has_room(const Sequence& newcomer, std::span<const Sequence> running) const;
+  // Gives a sequence the pages that it lacks. There must be room.
+  void fill(Sequence& sequence);
+  // After the newcomers: lends a page to each sequence whose own do not cover `reach` more
+  // positions, where there is one to spare. provide() takes the loans back.
   void lend(std::span<Sequence> running, int reach);
   void release(Sequence& sequence);
 
+  PagePool& pool() { return pool_; }
   int pages_used() const { return pool_.lent(); }
   int pages_swapped() const { return swap_.lent(); }
   uint64_t total_swapped_out() const { return total_swapped_out_; }
@@ -55,11 +61,10 @@ class Pager {
   int allowance_after(std::span<const Sequence> older) const;
   bool supply(std::span<Sequence> running, size_t index);
   void swap_out(Sequence& sequence);
-  void fill(Sequence& sequence);
   std::span<std::byte> bytes_of(int32_t swap_page) const;
 
   KvCache& cache_;
-  Pool pool_;
+  PagePool pool_;
   Pool swap_;
   size_t page_bytes_;
   std::unique_ptr<std::byte[]> swap_area_;  // takes no memory until it is written

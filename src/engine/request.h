@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -13,6 +14,25 @@
 
 namespace lockstep {
 
+// What a front end knows of how a prompt will be used again. It changes no token.
+struct CacheHints {
+  std::string scope;  // requests share entries only if theirs are equal
+  // Both count the tokens that a later prompt may have in common with this one.
+  std::vector<int> turns;    // up to the end of each turn, ascending
+  std::vector<int> anchors;  // the few after which one is expected to go another way
+};
+
+enum class CacheTier { kDevice, kHost, kDisk };
+inline constexpr int kCacheTiers = 3;
+
+// In tokens of the prompt.
+struct CacheReport {
+  int reused = 0;   // that were not read
+  int matched = 0;  // that the nearest earlier prompt, with its reply, has in common
+  int evicted = 0;  // that were read only because an entry had been given up
+  CacheTier tier = CacheTier::kDevice;  // the slowest that served
+};
+
 struct Request {
   std::vector<Token> prompt;
   Sampling sampling;
@@ -21,6 +41,7 @@ struct Request {
   bool score_prompt = false;
   // Empty if the reply is free. Each call gives a guide at the start of a reply.
   std::function<std::unique_ptr<Guide>()> new_guide;
+  CacheHints cache;
 };
 
 enum class Finish {
@@ -36,6 +57,9 @@ class Listener {
  public:
   virtual ~Listener() = default;
 
+  // The request has a lane. It is the first call, unless the request ends in the queue. Without a
+  // cache the report is all zeros.
+  virtual void on_start(const CacheReport& /*cache*/) {}
   virtual void on_prompt_progress(int /*tokens_read*/) {}
   // With score_prompt: each token of the prompt but the first, in order.
   virtual void on_prompt_token(const Draw& /*scored*/) {}

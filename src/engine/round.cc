@@ -46,4 +46,9 @@ void Round::restore_page(int32_t page, std::span<const std::byte> from) {
   if (drafter_) drafter_->restore_page(page, from.first(drafter_page_bytes_));
 }
 
+void Round::list_regions(int slot, std::vector<Region>& regions) const {
+  model_.list_regions(slot, regions);
+  if (drafter_) drafter_->list_regions(slot, regions);
+}
+
 }  // namespace lockstep

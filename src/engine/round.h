@@ -11,8 +11,8 @@
 
 namespace lockstep {
 
-// Its pages are the target's and the drafter's together.
-class Round final : public KvCache {
+// Its pages and its slots' state are the target's and the drafter's together.
+class Round final : public KvCache, public SlotState {
  public:
   // Loads the weights. The device must outlive this.
   Round(Device& device, const Checkpoint& checkpoint, const EngineOptions& options,
@@ -22,6 +22,8 @@ class Round final : public KvCache {
 
   void save_page(int32_t page, std::span<std::byte> to) const override;
   void restore_page(int32_t page, std::span<const std::byte> from) override;
+  void list_regions(int slot, std::vector<Region>& regions) const override;
+  std::unique_ptr<Store> make_store(size_t bytes) { return backend_->make_store(bytes); }
 
   // The logits that are tokens.
   int vocabulary() const { return vocabulary_; }

@@ -21,6 +21,7 @@ class CountedListener final : public Listener {
   CountedListener(std::shared_ptr<Listener> inner, std::atomic<size_t>& open)
       : inner_(std::move(inner)), open_(open) {}
 
+  void on_start(const CacheReport& cache) override { inner_->on_start(cache); }
   void on_prompt_progress(int tokens_read) override { inner_->on_prompt_progress(tokens_read); }
   void on_prompt_token(const Draw& scored) override { inner_->on_prompt_token(scored); }
   void on_round(int drafted, int accepted) override { inner_->on_round(drafted, accepted); }
@@ -59,6 +60,7 @@ struct Runner::Parts {
     try {
       while (exchange_mail()) engine.step();
       engine.cancel_all();
+      engine.flush_cache();
     } catch (const std::exception& error) {
       close(fmt::format("the engine has stopped: {}", error.what()));
       exchange_mail();
@@ -73,7 +75,8 @@ struct Runner::Parts {
     std::unique_lock lock(mutex);
     stats = engine.stats();
     stats.queued += static_cast<int>(inbox.arrivals.size());
-    wake.wait(lock, [&] { return refusal || !inbox.empty() || !engine.idle(); });
+    wake.wait(lock,
+              [&] { return refusal || !inbox.empty() || !engine.idle() || engine.has_chores(); });
     std::swap(inbox, in_hand);
     const bool closed = refusal.has_value();
     lock.unlock();

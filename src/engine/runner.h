@@ -37,7 +37,7 @@ class Runner {
 
   // Only this object may step the engine from here on. The engine must outlive it.
   Runner(Engine& engine, Options options);
-  // Cancels what is still open.
+  // Cancels what is still open, and flushes the cache.
   ~Runner();
 
   // Queues all of them or none. Fails as check_request() does, also if they are more than

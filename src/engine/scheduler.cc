@@ -33,7 +33,7 @@ Step& Scheduler::schedule(std::span<const Sequence> running, const Pacer& pacer)
 void Scheduler::add_reply(const Sequence& sequence) {
   const DraftTree& drafts = sequence.drafts;
   Lane& lane = add_lane(sequence, std::span(drafts.tokens).first(drafts.rows));
-  step_.tokens[lane.first_row] = sequence.last;
+  step_.tokens[lane.first_row] = sequence.reply.back();
   lane.replying = true;
   lane.tree = drafts.shape;
   lane.accepted = sequence.accepted;
@@ -67,7 +67,8 @@ int Scheduler::chunk_rows(const Sequence& sequence, int most) const {
   const int free_outputs = capacity_.outputs - static_cast<int>(step_.outputs.size());
   if (free_outputs == 0) return 0;
   const int room = sequence.request.score_prompt ? std::min(most, free_outputs) : most;
-  return sequence.unread() <= room ? sequence.unread() : room / kPageTokens * kPageTokens;
+  const int wanted = std::min(sequence.unread(), sequence.pause_at - sequence.position);
+  return wanted <= room ? wanted : room / kPageTokens * kPageTokens;
 }
 
 Lane& Scheduler::add_lane(const Sequence& sequence, std::span<const Token> tokens) {

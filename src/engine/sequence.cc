@@ -22,6 +22,7 @@ Sequence make_sequence(Request request, std::shared_ptr<Listener> listener,
   const int prompt = sequence.prompt_size();
   const int longest_reply = std::min(sequence.request.max_tokens, limits.context - prompt);
   sequence.longest_reply = longest_reply;
+  sequence.reply.reserve(longest_reply);
   if (lookup && longest_reply > 1) sequence.lookup.emplace(sequence.request.prompt, longest_reply);
   if (sequence.request.new_guide) sequence.guide = sequence.request.new_guide();
   // The model never reads a reply's last token.

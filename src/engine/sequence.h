@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -14,12 +15,15 @@ namespace lockstep {
 
 // A request, and how far it has come.
 struct Sequence {
+  static constexpr int kNoPause = std::numeric_limits<int>::max();
+
   uint64_t id = 0;
   Request request;
   std::shared_ptr<Listener> listener;
   int most_pages = 0;     // that it can come to need
   int longest_reply = 0;  // within max_tokens and the context
   std::optional<Lookup> lookup;
+  bool rereading = false;        // nobody asked for it: it enters a finished reply in the cache
   std::unique_ptr<Guide> guide;  // null if the reply is free
 
   int slot = 0;                  // once it is admitted
@@ -27,11 +31,11 @@ struct Sequence {
   std::vector<int32_t> swapped;  // where the rest lie in host memory, the last page first
   bool stalled = false;          // it lacks a page, and sits the step out
 
-  int position = 0;  // the tokens that the model has read
-  int replied = 0;
-  Token last = 0;       // of the reply; the model has yet to read it
-  DraftTree drafts;     // of its next round
-  RowSet accepted = 0;  // in its last round
+  int position = 0;          // the tokens that the model has read
+  int pause_at = kNoPause;   // a chunk of the prompt ends here at the latest
+  std::vector<Token> reply;  // the model has yet to read its last token
+  DraftTree drafts;          // of its next round
+  RowSet accepted = 0;       // in its last round
   int rounds = 0;
   std::optional<Finish> finish;
   std::string failure;  // the cause of Finish::kFailed
@@ -39,7 +43,8 @@ struct Sequence {
   int prompt_size() const { return static_cast<int>(request.prompt.size()); }
   int unread() const { return prompt_size() - position; }
   bool reading_prompt() const { return unread() > 0; }
-  int tokens_left() const { return longest_reply - replied; }
+  int replied() const { return static_cast<int>(reply.size()); }
+  int tokens_left() const { return longest_reply - replied(); }
   int pages_held() const { return static_cast<int>(pages.size() + swapped.size()); }
 };
 

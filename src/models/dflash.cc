@@ -137,6 +137,9 @@ class DflashDrafter final : public Drafter {
   // Its context lies with the slots, so its pages have no bytes.
   void save_page(int32_t /*page*/, std::span<std::byte> /*to*/) const override {}
   void restore_page(int32_t /*page*/, std::span<const std::byte> /*from*/) override {}
+  void list_regions(int slot, std::vector<Region>& regions) const override {
+    attention_->list_regions(slot, regions);
+  }
 
   std::vector<OpRoute> routes() const override {
     std::vector<OpRoute> routes;
@@ -258,6 +261,7 @@ DrafterInfo describe_dflash(const Checkpoint& checkpoint, const ModelConfig& tar
   for (const DflashConfig::Reach& reach : config.reaches) {
     footprint.per_slot += config.attention().slot_bytes(reach.window);
   }
+  footprint.per_checkpoint = footprint.per_slot;
   if (config.second_version()) {
     row_values += config.convolution.coefficients() + 2 * config.stack.width + config.rank;
   }

@@ -34,7 +34,7 @@ bool has_mtp_head(const Checkpoint& target);
 DrafterInfo describe_drafter(const DrafterSource& source, const Device& device);
 
 // Its pages, of Footprint::per_page bytes, have the numbers of the target's.
-class Drafter : public KvCache {
+class Drafter : public KvCache, public SlotState {
  public:
   // Parts of a Program's pass, in this order, after the sampler. Every step must be committed, so
   // that the drafter knows the whole sequence. For the lanes that look ahead, the capacity must

@@ -24,6 +24,7 @@ Footprint Model::footprint(const Checkpoint& checkpoint, const Device& device, K
                           config.count(Mixer::kAttention) * attention.log_bytes(drafts);
   return {.weights = weight_bytes(checkpoint, layout_of(config), device),
           .per_slot = per_slot,
+          .per_checkpoint = config.count(Mixer::kGatedDelta) * gated_delta.slot_bytes(),
           .per_page = config.count(Mixer::kAttention) * attention.page_bytes(),
           .per_row = kBytesPerActivation * LayerBuffers::values_per_row(config),
           .per_output = kBytesPerActivation * config.vocabulary};
@@ -67,6 +68,12 @@ void Model::restore_page(int32_t page, std::span<const std::byte> from) {
   for (size_t i = 0; i < caches_.size(); ++i) {
     const size_t share = from.size() / caches_.size();
     caches_[i]->restore_page(page, from.subspan(i * share, share));
+  }
+}
+
+void Model::list_regions(int slot, std::vector<Region>& regions) const {
+  for (const Layer& layer : layers_) {
+    if (layer.gated_delta) layer.gated_delta->list_regions(slot, regions);
   }
 }
 

@@ -22,13 +22,14 @@ inline constexpr size_t kBytesPerActivation = 8;
 // What a model needs of a device's memory, in bytes, known before it is loaded.
 struct Footprint {
   size_t weights = 0;
-  size_t per_slot = 0;    // recurrent state and the logs of drafts, of all layers
-  size_t per_page = 0;    // keys and values, of all layers
-  size_t per_row = 0;     // activations
-  size_t per_output = 0;  // logits
+  size_t per_slot = 0;        // recurrent state and the logs of drafts, of all layers
+  size_t per_checkpoint = 0;  // a slot's regions
+  size_t per_page = 0;        // keys and values, of all layers
+  size_t per_row = 0;         // activations
+  size_t per_output = 0;      // logits
 };
 
-class Model final : public KvCache {
+class Model final : public KvCache, public SlotState {
  public:
   // `drafts` is Capacity::drafts.
   static Footprint footprint(const Checkpoint& checkpoint, const Device& device, KvFormat kv,
@@ -45,6 +46,7 @@ class Model final : public KvCache {
   // A page of every attention layer, in Footprint::per_page bytes.
   void save_page(int32_t page, std::span<std::byte> to) const override;
   void restore_page(int32_t page, std::span<const std::byte> from) override;
+  void list_regions(int slot, std::vector<Region>& regions) const override;
 
   const ModelConfig& config() const { return config_; }
   // In the order of the forward pass.

@@ -57,6 +57,7 @@ class MtpDrafter final : public Drafter {
   void restore_page(int32_t page, std::span<const std::byte> from) override {
     cache_of(*layer_.attention).restore_page(page, from);
   }
+  void list_regions(int /*slot*/, std::vector<Region>& /*regions*/) const override {}
 
   std::vector<OpRoute> routes() const override {
     std::vector<OpRoute> routes;

@@ -21,6 +21,7 @@
 #include "ops/routes.h"
 #include "ops/sampler.h"
 #include "ops/selector.h"
+#include "ops/store.h"
 
 namespace lockstep {
 
@@ -70,6 +71,7 @@ class Backend {
   virtual std::unique_ptr<DraftSteps> make_draft_steps(const Sampler& sampler,
                                                        const Selector& selector) = 0;
 
+  virtual std::unique_ptr<Store> make_store(size_t bytes) = 0;
   virtual std::unique_ptr<Clock> make_clock() = 0;
   virtual std::unique_ptr<Program> make_program(Program::Pass pass) = 0;
 

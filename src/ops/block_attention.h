@@ -14,6 +14,7 @@
 #include "ops/activations.h"
 #include "ops/op.h"
 #include "ops/step.h"
+#include "ops/store.h"
 
 namespace lockstep {
 
@@ -45,7 +46,7 @@ struct BlockAttentionSpec {
   std::vector<float> frequencies;  // head_size / 2 of them
 };
 
-class BlockAttention : public Op {
+class BlockAttention : public Op, public SlotState {
  public:
   // Adds the step's rows to their lanes' context. A row of `in` is  k || v  of each layer in turn.
   // A lane may be longer than a window.

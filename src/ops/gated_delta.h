@@ -28,6 +28,7 @@
 #include "ops/activations.h"
 #include "ops/op.h"
 #include "ops/step.h"
+#include "ops/store.h"
 
 namespace lockstep {
 
@@ -65,7 +66,7 @@ struct GatedDeltaSpec {
   Norm norm;  // of one head, shared by all
 };
 
-class GatedDelta : public Op {
+class GatedDelta : public Op, public SlotState {
  public:
   virtual void run(const Step& step, const Rows& in, Operand& out) = 0;
 };

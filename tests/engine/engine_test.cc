@@ -27,6 +27,7 @@ thread_local size_t allocations = 0;
 namespace lockstep::testing {
 namespace {
 
+using ::testing::_;
 using ::testing::ElementsAre;
 using ::testing::FieldsAre;
 
@@ -93,7 +94,7 @@ TEST(Scheduler, PutsRepliesFirstThenShortPromptsAndFillsTheStepWithChunksOnTheGr
   auto running =
       admitted({greedy(500, 1), greedy(64, 9), greedy(100, 1), greedy(10, 1), greedy(5, 1)});
   running[1].position = 64;
-  running[1].last = 7;
+  running[1].reply = {7};
   running[4].stalled = true;
   Scheduler scheduler({.rows = 256, .outputs = 68, .slots = 5});
   const Step& step = scheduler.schedule(running);
@@ -135,6 +136,7 @@ TEST(Scheduler, KeepsStepsShortBesideAReplyHoweverDeepThePromptGets) {
 
   running[0].stalled = false;
   running[0].position = 1;
+  running[0].reply = {7};
   double total = 0;
   int steps = 0;
   for (; reader.reading_prompt(); ++steps) {
@@ -195,7 +197,8 @@ void run_sequences_through(Pager& pager, NumberedCache& cache, int context_pages
   std::vector<Sequence> running;
   for (Sequence next = draw_sequence(1); next.id < 60 || !running.empty();) {
     pager.provide(running);
-    while (next.id < 60 && running.size() < 8 && pager.admit(next, running)) {
+    while (next.id < 60 && running.size() < 8 && pager.has_room(next, running)) {
+      pager.fill(next);
       running.push_back(std::exchange(next, draw_sequence(next.id + 1)));
     }
     if (random() % 2 == 0) pager.lend(running, kPageTokens);
@@ -239,7 +242,8 @@ TEST(Pager, LendsOnlyFreePagesAndTakesThemBackBeforeAnyoneWaits) {
   std::vector<Sequence> running;
   for (const int most_pages : {1, 2}) {
     Sequence sequence{.request = greedy(60, 1), .most_pages = most_pages};
-    ASSERT_TRUE(pager.admit(sequence, running));
+    ASSERT_TRUE(pager.has_room(sequence, running));
+    pager.fill(sequence);
     running.push_back(std::move(sequence));
   }
   pager.lend(running, 4);
@@ -326,11 +330,11 @@ TEST_P(EngineTest, ASwappedSequenceKeepsNewcomersOutUntilItIsCancelled) {
   for (int i = 0; i < 4; ++i) engine.step();
   submit(engine, greedy(1, 1));
   engine.step();
-  EXPECT_THAT(engine.stats(), FieldsAre(1, 2, 1, 3, 1, 5, 126, 8, 1, 0, 0, ::testing::_));
+  EXPECT_THAT(engine.stats(), FieldsAre(1, 2, 1, 3, 1, 5, 126, 8, 1, 0, 0, _, _));
   engine.cancel(id);
   EXPECT_EQ(swapped->finish, Finish::kCancelled);
   engine.step();
-  EXPECT_THAT(engine.stats(), FieldsAre(0, 1, 0, 2, 0, 6, 127, 10, 1, 0, 0, ::testing::_));
+  EXPECT_THAT(engine.stats(), FieldsAre(0, 1, 0, 2, 0, 6, 127, 10, 1, 0, 0, _, _));
 }
 
 TEST_P(EngineTest, ScoringAReplyGivesTheLogProbabilitiesThatItWasDrawnWith) {

@@ -43,6 +43,7 @@ inline auto fails_with(const std::string& text) {
 
 // All that a listener hears.
 struct Recording : Listener {
+  CacheReport cache;
   std::vector<int> progress;
   std::vector<Draw> scored;
   std::vector<Draw> reply;
@@ -52,6 +53,7 @@ struct Recording : Listener {
   int accepted = 0;
   size_t patience = SIZE_MAX;  // tokens, after which it ends the request
 
+  void on_start(const CacheReport& report) override { cache = report; }
   void on_prompt_progress(int tokens_read) override { progress.push_back(tokens_read); }
   void on_prompt_token(const Draw& draw) override { scored.push_back(draw); }
   void on_round(int drafted, int of_those) override {

@@ -67,6 +67,7 @@ class WrappedBackend : public Backend {
                                                const Selector& selector) override {
     return inner_->make_draft_steps(sampler, selector);
   }
+  std::unique_ptr<Store> make_store(size_t bytes) override { return inner_->make_store(bytes); }
   std::unique_ptr<Clock> make_clock() override { return inner_->make_clock(); }
   std::unique_ptr<Program> make_program(Program::Pass pass) override {
     return inner_->make_program(std::move(pass));

@@ -49,6 +49,13 @@ class HostBlockAttention final : public HostOp<BlockAttention> {
     });
   }
 
+  void list_regions(int slot, std::vector<Region>& regions) const override {
+    for (const RingLayer& layer : layers_) {
+      const size_t size = shape_.slot_bytes(layer.window);
+      regions.emplace_back(layer.rings.get() + slot * size, size);
+    }
+  }
+
  private:
   BlockAttentionShape shape_;
   std::vector<RingLayer> layers_;

@@ -25,6 +25,20 @@ class HostProgram final : public Program {
   Pass pass_;
 };
 
+class HostStore final : public Store {
+ public:
+  explicit HostStore(size_t bytes) : size_(bytes), bytes_(bytes > 0 ? map_zeros(bytes) : nullptr) {}
+
+  Region region() const override { return {bytes_.get(), size_}; }
+  void copy(std::span<std::byte> to, std::span<const std::byte> from) override {
+    std::ranges::copy(from, to.begin());
+  }
+
+ private:
+  size_t size_;
+  std::shared_ptr<std::byte[]> bytes_;
+};
+
 class HostBackend final : public Backend {
  public:
   HostBackend(const Kernels& kernels, const Capacity& capacity, int threads)
@@ -86,6 +100,9 @@ class HostBackend final : public Backend {
   std::unique_ptr<DraftSteps> make_draft_steps(const Sampler& sampler,
                                                const Selector& selector) override {
     return cpu::make_draft_steps(context_, sampler, selector);
+  }
+  std::unique_ptr<Store> make_store(size_t bytes) override {
+    return std::make_unique<HostStore>(bytes);
   }
   std::unique_ptr<Clock> make_clock() override { return cpu::make_clock(context_); }
   std::unique_ptr<Program> make_program(Program::Pass pass) override {

@@ -33,6 +33,11 @@ class HostGatedDelta final : public HostOp<GatedDelta> {
     });
   }
 
+  void list_regions(int slot, std::vector<Region>& regions) const override {
+    const size_t heads = spec_.shape.value_heads;
+    regions.push_back(std::as_writable_bytes(std::span(&states_[slot * heads], heads)));
+  }
+
  private:
   GatedDeltaSpec spec_;
   int drafts_;

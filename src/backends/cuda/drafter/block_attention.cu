@@ -180,6 +180,13 @@ Transform Rings::keep_transform(const Norm& norm) {
           int(frequencies_.size())};
 }
 
+void Rings::list_regions(int slot, std::vector<Region>& regions) const {
+  for (const DeviceArray<std::byte>& rings : rings_) {
+    const size_t size = rings.size() / context_.capacity().slots;
+    regions.emplace_back(rings.data() + slot * size, size);
+  }
+}
+
 void Rings::store(const Step& /*step*/, const Rows& in) {
   const BlockAttentionShape& shape = layers_.front().shape;
   const int pairs = shape.head_size / 2;

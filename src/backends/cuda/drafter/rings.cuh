@@ -38,6 +38,7 @@ class Rings : public BlockAttention {
   Rings(Context& context, const BlockAttentionSpec& spec);
 
   void store(const Step& step, const Rows& in) final;
+  void list_regions(int slot, std::vector<Region>& regions) const final;
 
  protected:
   Context& context() const { return context_; }

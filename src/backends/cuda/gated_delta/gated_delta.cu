@@ -158,6 +158,11 @@ class DeviceGatedDelta final : public GatedDelta {
     }
   }
 
+  void list_regions(int slot, std::vector<Region>& regions) const override {
+    const size_t heads = layer_.shape.value_heads;
+    regions.push_back(std::as_writable_bytes(std::span(memories_.data() + slot * heads, heads)));
+  }
+
  private:
   void launch_portable(int first_lane, int lanes, RowsView in, const OperandView& out) {
     context_.launch(portable_kernel, {dim3(layer_.shape.value_heads, lanes), dim3(kSize)}, layer_,

@@ -1,0 +1,65 @@
+#include "engine/cache/loader.h"
+
+#include <algorithm>
+
+namespace lockstep::cache {
+namespace {
+
+// What is copied to the device between two steps, and what is read ahead of that.
+constexpr size_t kSliceBytes = size_t{128} << 20;
+
+}  // namespace
+
+bool Loader::advance(std::span<Node* const> path, bool idle) {
+  Node& target = *path.back();
+  if (target.key != target_) start(target);
+  return load_state(target, idle) && load_pages(path, idle);
+}
+
+void Loader::start(const Node& target) {
+  target_ = target.key;
+  slowest_ = CacheTier::kDevice;
+  state_.reset();
+  if (archive_ != nullptr) archive_->forget_requests();
+}
+
+bool Loader::load_state(Node& node, bool idle) {
+  if (node.state().host) slowest_ = std::max(slowest_, CacheTier::kHost);
+  if (node.state().in_memory() || state_) return true;
+  slowest_ = CacheTier::kDisk;
+  if (archive_->arrived({&node, kState}, idle)) state_ = archive_->take({&node, kState});
+  return state_ != nullptr;
+}
+
+bool Loader::load_pages(std::span<Node* const> path, bool idle) {
+  const size_t most = std::max<size_t>(kSliceBytes / tiers_.size_of(kPage), 1);
+  std::vector<Node*> missing;
+  std::ranges::copy_if(path, std::back_inserter(missing),
+                       [](Node* node) { return !node->page().on_device(); });
+  if (missing.empty()) return true;
+  tiers_.free_pages(static_cast<int>(missing.size()), path.back());
+
+  const auto slice = std::span(missing).first(std::min(most, missing.size()));
+  for (Node* node : slice) {
+    if (!node->page().host) archive_->request({node, kPage});
+  }
+  for (Node* node : slice) {
+    Bytes read;
+    if (!node->page().host) {
+      if (archive_->arrived({node, kPage}, idle)) read = archive_->take({node, kPage});
+      if (!read) return false;
+    }
+    slowest_ = std::max(slowest_, read ? CacheTier::kDisk : CacheTier::kHost);
+    tiers_.promote(*node, read.get());
+  }
+  return slice.size() == missing.size();
+}
+
+CacheTier Loader::restore(Node& node, int slot) {
+  tiers_.restore(node, slot, state_.get());
+  state_.reset();
+  target_ = {};
+  return slowest_;
+}
+
+}  // namespace lockstep::cache

@@ -1,0 +1,207 @@
+#include "engine/cache/tiers.h"
+
+#include <algorithm>
+#include <ranges>
+
+namespace lockstep::cache {
+namespace {
+
+// A survey walks the whole tree, so one frees at least this share of the pool.
+constexpr int kLeastFreedShare = 256;
+
+Bytes allocate(size_t bytes) { return std::make_unique_for_overwrite<std::byte[]>(bytes); }
+
+}  // namespace
+
+Tiers::Tiers(const MemoryPlan& plan, Tree& tree, PagePool& pool, Round& round)
+    : plan_(plan.cache),
+      sizes_{plan.kv_bytes / plan.capacity.pages, plan.cache.checkpoint_bytes},
+      tree_(tree),
+      pool_(pool),
+      round_(round),
+      store_(round.make_store(plan.cache.bytes())),
+      cells_(plan.cache.cells) {
+  pool.on_shortage([this](int count) { free_pages(count); });
+}
+
+size_t Tiers::device_bytes() const {
+  return pool_.idle() * sizes_[kPage] + cells_.lent() * sizes_[kState];
+}
+
+void Tiers::keep(std::span<Node* const> path, std::span<int32_t> pages, int slot) {
+  for (size_t i = 0; i < path.size(); ++i) {
+    Copies& page = path[i]->page();
+    if (!page.on_device()) {
+      drop_from_host({path[i], kPage});
+      pool_.keep(page.device = pages[i]);
+    } else if (page.device != pages[i]) {
+      pool_.give_back(pages[i]);
+      pool_.share(pages[i] = page.device);
+    }
+  }
+  Node& node = *path.back();
+  node.had_state = true;
+  if (node.state().in_memory()) return;
+  node.state().incoming = true;
+  try {
+    keep_state(node, slot);
+  } catch (...) {
+    node.state().incoming = false;
+    throw;
+  }
+  node.state().incoming = false;
+}
+
+void Tiers::keep_state(Node& node, int slot) {
+  const Item item{&node, kState};
+  if (cells_.empty()) {
+    survey();
+    const std::vector<Item> held = ranked(
+        tree_, [](const Item& each) { return each.part == kState && each.copies().on_device(); });
+    if (cells_.empty() && !held.empty() && held.front() < item) demote(held.front());
+  }
+  if (!cells_.empty()) {
+    const int32_t index = cells_.take();
+    save_slot(slot, cell(index).data());
+    node.state().device = index;
+  } else if (Bytes bytes = host_room(item)) {
+    save_slot(slot, bytes.get());
+    node.state().host = std::move(bytes);
+    host_used_ += sizes_[kState];
+  }
+}
+
+void Tiers::share(std::span<Node* const> path, std::vector<int32_t>& pages) {
+  for (Node* node : path) pool_.share(pages.emplace_back(node->page().device));
+}
+
+void Tiers::restore(Node& node, int slot, const std::byte* otherwise) {
+  const Copies& state = node.state();
+  const std::byte* from = state.on_device() ? cell(state.device).data()
+                          : state.host      ? state.host.get()
+                                            : otherwise;
+  for (const Region region : regions_of(slot)) {
+    store_->copy(region, {from, region.size()});
+    from += region.size();
+  }
+}
+
+void Tiers::free_pages(int count, const Node* favourite) {
+  survey(favourite);
+  if (count <= pool_.free()) return;
+  const std::vector<Item> idle = ranked(tree_, [&](const Item& each) {
+    return each.part == kPage && each.copies().on_device() && pool_.is_idle(each.copies().device);
+  });
+  const int least = favourite != nullptr ? 0 : pool_.size() / kLeastFreedShare;
+  const size_t leaving = std::min<size_t>(std::max(count - pool_.free(), least), idle.size());
+  // The best first, since a page is of no use without those before it.
+  for (const Item& item : std::span(idle).first(leaving) | std::views::reverse) demote(item);
+}
+
+void Tiers::trim() {
+  if (pool_.idle() > plan_.idle_pages) free_pages(pool_.free() + pool_.idle() - plan_.idle_pages);
+}
+
+void Tiers::promote(Node& node, const std::byte* otherwise) {
+  const Bytes held = drop_from_host({&node, kPage});
+  const int32_t page = pool_.take_to_keep();
+  round_.restore_page(page, {held ? held.get() : otherwise, sizes_[kPage]});
+  node.page().device = page;
+}
+
+Bytes Tiers::copy_of(const Item& item) {
+  Bytes bytes = allocate(sizes_[item.part]);
+  if (item.copies().on_device()) {
+    read_device(item, bytes.get());
+  } else {
+    std::copy_n(item.copies().host.get(), sizes_[item.part], bytes.get());
+  }
+  return bytes;
+}
+
+void Tiers::survey(const Node* favourite) {
+  rank(tree_, favourite);
+  on_host_.reset();
+  for (Node& node : tree_.nodes()) {
+    for (const Part part : {kPage, kState}) {
+      if (node.parts[part].rank != kUseless) continue;
+      drop_from_device({&node, part});
+      drop_from_host({&node, part});
+    }
+  }
+}
+
+void Tiers::demote(const Item& item) {
+  if (Bytes bytes = host_room(item)) {
+    read_device(item, bytes.get());
+    item.copies().host = std::move(bytes);
+    host_used_ += sizes_[item.part];
+  }
+  drop_from_device(item);
+}
+
+// Null if the item is worth less than what would have to go. It reuses a buffer where it can, since
+// touching a new one takes longer than filling it.
+Bytes Tiers::host_room(const Item& item) {
+  const size_t size = sizes_[item.part];
+  if (size > plan_.host_bytes) return nullptr;
+  Bytes bytes;
+  if (host_used_ + size > plan_.host_bytes) {
+    if (!on_host_) {
+      on_host_ = ranked(tree_, [](const Item& each) { return each.copies().host != nullptr; });
+      std::ranges::reverse(*on_host_);
+    }
+    auto first = on_host_->end();
+    for (size_t used = host_used_; used + size > plan_.host_bytes; used -= sizes_[first->part]) {
+      if (first == on_host_->begin() || !(*--first < item)) return nullptr;
+    }
+    for (const Item& leaving : std::span(first, on_host_->end())) {
+      Bytes freed = drop_from_host(leaving);
+      if (leaving.part == item.part) bytes = std::move(freed);
+    }
+    on_host_->erase(first, on_host_->end());
+  }
+  return bytes ? std::move(bytes) : allocate(size);
+}
+
+void Tiers::drop_from_device(const Item& item) {
+  const int32_t place = std::exchange(item.copies().device, Copies::kNone);
+  if (place == Copies::kNone) return;
+  if (item.part == kPage) {
+    pool_.forget(place);
+  } else {
+    cells_.give_back(place);
+  }
+}
+
+Bytes Tiers::drop_from_host(const Item& item) {
+  if (item.copies().host) host_used_ -= sizes_[item.part];
+  return std::move(item.copies().host);
+}
+
+void Tiers::read_device(const Item& item, std::byte* to) {
+  if (item.part == kPage) {
+    round_.save_page(item.copies().device, {to, sizes_[kPage]});
+  } else {
+    store_->copy({to, sizes_[kState]}, cell(item.copies().device));
+  }
+}
+
+std::span<std::byte> Tiers::cell(int32_t index) const {
+  return store_->region().subspan(index * sizes_[kState], sizes_[kState]);
+}
+
+void Tiers::save_slot(int slot, std::byte* to) {
+  for (const Region region : regions_of(slot)) {
+    store_->copy({to, region.size()}, region);
+    to += region.size();
+  }
+}
+
+const std::vector<Region>& Tiers::regions_of(int slot) {
+  regions_.clear();
+  round_.list_regions(slot, regions_);
+  return regions_;
+}
+
+}  // namespace lockstep::cache

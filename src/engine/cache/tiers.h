@@ -1,0 +1,70 @@
+// The cache's memory, on the device and on the host. What the device gives up goes to the host if
+// it outranks enough of what lies there.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "engine/cache/ranking.h"
+#include "engine/memory_plan.h"
+#include "engine/page_pool.h"
+#include "engine/round.h"
+
+namespace lockstep::cache {
+
+class Tiers {
+ public:
+  // All of them must outlive this.
+  Tiers(const MemoryPlan& plan, Tree& tree, PagePool& pool, Round& round);
+
+  size_t size_of(Part part) const { return sizes_[part]; }
+  size_t device_bytes() const;
+  size_t host_bytes() const { return host_used_; }
+
+  // Keeps what a sequence has read, up to the last node of `path`. Where the cache has a page
+  // already, the sequence gets that in place of its own.
+  void keep(std::span<Node* const> path, std::span<int32_t> pages, int slot);
+  // Appends the pages of these nodes, which are on the device, to a sequence's.
+  void share(std::span<Node* const> path, std::vector<int32_t>& pages);
+  // Gives a slot a checkpoint: the one in memory, or else these bytes.
+  void restore(Node& node, int slot, const std::byte* otherwise);
+
+  // Frees pages of the pool until so many are free, those that `favourite` needs last.
+  void free_pages(int count, const Node* favourite = nullptr);
+  // Keeps the idle pages within their budget.
+  void trim();
+  // Brings a page to the device, from the host or else from these bytes. One must be free.
+  void promote(Node& node, const std::byte* otherwise);
+
+  // Of something in memory.
+  Bytes copy_of(const Item& item);
+  // Ranks the tree, and drops from memory what is useless.
+  void survey(const Node* favourite = nullptr);
+
+ private:
+  void keep_state(Node& node, int slot);
+  void demote(const Item& item);
+  Bytes host_room(const Item& item);
+  void drop_from_device(const Item& item);
+  Bytes drop_from_host(const Item& item);
+  void read_device(const Item& item, std::byte* to);
+  std::span<std::byte> cell(int32_t index) const;
+  void save_slot(int slot, std::byte* to);
+  const std::vector<Region>& regions_of(int slot);
+
+  CachePlan plan_;
+  std::array<size_t, kParts> sizes_;
+  Tree& tree_;
+  PagePool& pool_;
+  Round& round_;
+  std::unique_ptr<Store> store_;
+  Pool cells_;
+  size_t host_used_ = 0;
+  std::optional<std::vector<Item>> on_host_;  // as of the last survey, the first to go last
+  std::vector<Region> regions_;
+};
+
+}  // namespace lockstep::cache
