@@ -6,14 +6,22 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 
-#include "ops/sampler.h"
+#include "engine/request.h"
 
 namespace lockstep {
 
 enum class FinishReason { kStopToken, kStopString, kLength, kContext, kCancelled, kFailed };
+
+// What the prefix cache did for a prompt.
+struct CacheUse : CacheReport {
+  // The message that holds token `matched`, the first to differ. Nothing if the whole prompt
+  // matched, it is no conversation, or that token comes before the first message.
+  std::optional<int> message;
+};
 
 struct ReplyEnd {
   FinishReason reason = FinishReason::kStopToken;
@@ -26,12 +34,14 @@ struct ReplyEnd {
   int drafted = 0;           // guesses that those passes verified
   int accepted = 0;          // the guesses that are among `tokens`
   uint64_t seed = 0;
+  CacheUse cache;
   std::string cause;  // of FinishReason::kFailed, in one line
 };
 
 // Any of these may be left empty. They run on the engine's thread, and must not call the engine.
 // A view lasts only for the call.
 struct ReplyEvents {
+  std::function<void(const CacheUse&)> on_start;  // the request has a lane
   std::function<void(int tokens_read)> on_prompt_progress;
   // With score_prompt: each token of the prompt but the first.
   std::function<void(const Draw&, std::string_view bytes)> on_prompt_token;

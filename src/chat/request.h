@@ -28,6 +28,7 @@ struct Message {
   std::string reasoning;        // of an earlier reply
   std::vector<ToolCall> calls;  // of an earlier reply
   std::string call_id;          // that a tool's message answers, or empty
+  std::optional<int> index;     // for reports: where the client's list has it, if not here
 };
 
 struct Tool {
@@ -88,6 +89,7 @@ struct ChatRequest {
   bool ignore_eos = false;  // no token ends the reply, so that a benchmark can force its length
   int top_logprobs = 0;
   bool score_prompt = false;
+  std::string cache_scope;  // requests share cached prompts only if theirs are equal
 };
 
 // ChatRequest::schema cannot be enforced. The message says why, without naming the field.
