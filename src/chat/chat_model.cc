@@ -154,6 +154,9 @@ PreparedRequest ChatModel::prepare(const ChatRequest& request) const {
   prepared.request.prompt = std::move(prompt.tokens);
   prepared.text = std::move(prompt.text);
   prepared.reasoning = prompt.reasoning;
+  prepared.request.cache = std::move(prompt.layout.hints);
+  prepared.request.cache.scope = request.cache_scope;
+  prepared.message_starts = std::move(prompt.layout.message_starts);
 
   const Demands demands =
       demands_of(request, prompt.reasoning, prompt.answer_start, template_->call_syntax());

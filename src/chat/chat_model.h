@@ -23,6 +23,7 @@ struct PreparedRequest {
   Reasoning reasoning = Reasoning::kNone;
   std::vector<std::string> stop_strings;
   CallRules calls;
+  std::vector<MessageStart> message_starts;  // of a conversation
 };
 
 // All of a model that deals in text: its tokenizer, chat template, stop tokens and recommended

@@ -10,17 +10,6 @@
 namespace lockstep {
 namespace {
 
-bool is_system(const Message& message) {
-  return message.role == "system" || message.role == "developer";
-}
-
-// Qwen's templates do not count a turn that is wholly a tool's result.
-bool is_question(const Message& message) {
-  const std::string_view text = trimmed(message.content);
-  return message.role == "user" &&
-         !(text.starts_with("<tool_response>") && text.ends_with("</tool_response>"));
-}
-
 std::string as_result(std::string_view text) {
   return fmt::format("<tool_response>\n{}\n</tool_response>", text);
 }
@@ -30,16 +19,25 @@ bool in_tool_loop(const Message& message) {
          (message.role == "user" && !is_question(message));
 }
 
-std::vector<Message> with_one_leading_system(std::span<const Message> messages) {
-  std::vector<Message> result;
+// Adds the content of `other` as a paragraph.
+void join(ShownMessage& message, const ShownMessage& other) {
+  add_paragraph(message.content, other.content);
+  const size_t start = message.content.size() - other.content.size();
+  for (const auto& [source, offset] : other.parts)
+    message.parts.push_back({source, start + offset});
+}
+
+std::vector<ShownMessage> with_one_leading_system(std::span<const Message> messages) {
+  std::vector<ShownMessage> result;
   result.reserve(messages.size());
-  for (const Message& message : messages) {
+  for (size_t source = 0; source < messages.size(); ++source) {
+    const Message& message = messages[source];
     if (!is_system(message)) {
-      result.push_back(message);
+      result.push_back({message, {{source, 0}}});
     } else if (result.size() == 1 && is_system(result.front())) {
-      add_paragraph(result.front().content, message.content);
+      join(result.front(), {message, {{source, 0}}});
     } else if (result.empty() || !message.content.empty()) {
-      result.push_back({"system", message.content, ""});
+      result.push_back({{"system", message.content}, {{source, 0}}});
     }
   }
   return result;
@@ -47,12 +45,12 @@ std::vector<Message> with_one_leading_system(std::span<const Message> messages) 
 
 // A prompt shows no ids, so only its order tells which call a result answers. The results of
 // `calls` change places among themselves; every other message stays.
-void sort_results(const std::vector<ToolCall>& calls, std::span<Message> following) {
+void sort_results(const std::vector<ToolCall>& calls, std::span<ShownMessage> following) {
   std::map<std::string_view, size_t> ranks;
   for (const ToolCall& call : calls) ranks.emplace(call.id, ranks.size());
-  std::vector<std::vector<Message>> by_call(ranks.size());
-  std::vector<Message*> places;
-  for (Message& message : following) {
+  std::vector<std::vector<ShownMessage>> by_call(ranks.size());
+  std::vector<ShownMessage*> places;
+  for (ShownMessage& message : following) {
     if (message.role == "assistant" || !message.calls.empty()) break;
     const auto rank = ranks.find(message.call_id);
     if (message.role != "tool" || rank == ranks.end()) continue;
@@ -60,18 +58,18 @@ void sort_results(const std::vector<ToolCall>& calls, std::span<Message> followi
     places.push_back(&message);
   }
   auto place = places.begin();
-  for (std::vector<Message>& results : by_call) {
-    for (Message& result : results) **place++ = std::move(result);
+  for (std::vector<ShownMessage>& results : by_call) {
+    for (ShownMessage& result : results) **place++ = std::move(result);
   }
 }
 
 // Results share one turn with each other and with a user's message after them.
-std::vector<Message> with_tool_turns_shown(std::vector<Message> messages,
-                                           const TemplateHabits& habits) {
-  std::vector<Message> result;
+std::vector<ShownMessage> with_tool_turns_shown(std::vector<ShownMessage> messages,
+                                                const TemplateHabits& habits) {
+  std::vector<ShownMessage> result;
   result.reserve(messages.size());
   bool after_result = false;
-  for (Message& message : messages) {
+  for (ShownMessage& message : messages) {
     if (!habits.calls) {
       for (const ToolCall& call : std::exchange(message.calls, {})) {
         add_paragraph(
@@ -81,9 +79,9 @@ std::vector<Message> with_tool_turns_shown(std::vector<Message> messages,
       }
     }
     const bool as_text = message.role == "tool" && !habits.results;
-    if (as_text) message = {"user", as_result(message.content)};
+    if (as_text) message = {{"user", as_result(message.content)}, message.parts};
     if (after_result && message.role == "user") {
-      add_paragraph(result.back().content, message.content);
+      join(result.back(), message);
     } else {
       result.push_back(std::move(message));
     }
@@ -95,12 +93,12 @@ std::vector<Message> with_tool_turns_shown(std::vector<Message> messages,
 // A note shares the turn of the user's message before it or else after it, since some templates
 // insist that the roles alternate. Either way, adding messages changes nothing that came before.
 // Amid calls and results it must not pass for a new question, which would drop their reasoning.
-std::vector<Message> with_system_notes(std::vector<Message> messages,
-                                       const TemplateHabits& habits) {
-  std::vector<Message> result;
+std::vector<ShownMessage> with_system_notes(std::vector<ShownMessage> messages,
+                                            const TemplateHabits& habits) {
+  std::vector<ShownMessage> result;
   result.reserve(messages.size());
   bool only_notes = false;  // in the last turn of the result
-  for (Message& message : messages) {
+  for (ShownMessage& message : messages) {
     const bool accepted = &message == messages.data() ? habits.leading_system : habits.later_system;
     const bool note = is_system(message) && !accepted;
     if (note) {
@@ -108,7 +106,7 @@ std::vector<Message> with_system_notes(std::vector<Message> messages,
       message.role = "user";
       message.content = fmt::format("<system-note>\n{}\n</system-note>", message.content);
       if (habits.question_drops_reasoning && !result.empty() && in_tool_loop(result.back())) {
-        result.push_back({"user", as_result(message.content)});
+        result.push_back({{"user", as_result(message.content)}, message.parts});
         only_notes = false;
         continue;
       }
@@ -116,7 +114,7 @@ std::vector<Message> with_system_notes(std::vector<Message> messages,
     const bool both_user =
         message.role == "user" && !result.empty() && result.back().role == "user";
     if (both_user && (note || only_notes)) {
-      add_paragraph(result.back().content, message.content);
+      join(result.back(), message);
       only_notes = only_notes && note;
     } else {
       result.push_back(std::move(message));
@@ -128,13 +126,24 @@ std::vector<Message> with_system_notes(std::vector<Message> messages,
 
 }  // namespace
 
+bool is_system(const Message& message) {
+  return message.role == "system" || message.role == "developer";
+}
+
+bool is_question(const Message& message) {
+  const std::string_view text = trimmed(message.content);
+  return message.role == "user" &&
+         !(text.starts_with("<tool_response>") && text.ends_with("</tool_response>"));
+}
+
 void add_paragraph(std::string& text, std::string_view paragraph) {
   if (!text.empty() && !paragraph.empty()) text += "\n\n";
   text += paragraph;
 }
 
-std::vector<Message> normalise(std::span<const Message> messages, const TemplateHabits& habits) {
-  std::vector<Message> result = with_one_leading_system(messages);
+std::vector<ShownMessage> normalise(std::span<const Message> messages,
+                                    const TemplateHabits& habits) {
+  std::vector<ShownMessage> result = with_one_leading_system(messages);
   for (size_t index = 0; index < result.size(); ++index) {
     if (result[index].calls.size() > 1) {
       sort_results(result[index].calls, std::span(result).subspan(index + 1));
@@ -143,7 +152,7 @@ std::vector<Message> normalise(std::span<const Message> messages, const Template
   result = with_system_notes(with_tool_turns_shown(std::move(result), habits), habits);
   if (result.empty() || (habits.needs_question && std::ranges::none_of(result, is_question))) {
     const bool after_system = !result.empty() && is_system(result.front());
-    result.insert(result.begin() + (after_system ? 1 : 0), Message{"user", "", ""});
+    result.insert(result.begin() + (after_system ? 1 : 0), ShownMessage{{"user"}});
   }
   return result;
 }

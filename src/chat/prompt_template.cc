@@ -53,11 +53,12 @@ Json calls_json(const std::vector<ToolCall>& calls) {
   return list;
 }
 
-void add_conversation(Json& data, const std::vector<Message>& messages,
-                      const std::vector<Tool>& tools) {
+void add_conversation(Json& data, const auto& messages, const std::vector<Tool>& tools) {
   if (!tools.empty()) {
     Json& definitions = data["tools"] = Json::array();
-    for (const Tool& tool : tools) definitions.push_back(salvage_object(tool.definition));
+    for (const Tool& tool : tools) {
+      if (!tool.deferred) definitions.push_back(salvage_object(tool.definition));
+    }
   }
   std::map<std::string_view, std::string_view> called;  // names by id
   Json& list = data["messages"] = Json::array();
@@ -97,9 +98,9 @@ Json template_variables(const Conversation& conversation, const TemplateHabits& 
   return data;
 }
 
-void append_data(jinja::Rendered& prompt, std::string_view text) {
-  if (!text.empty())
-    prompt.from_data.push_back({prompt.text.size(), prompt.text.size() + text.size()});
+void append_data(jinja::Rendered& prompt, std::string_view text, jinja::Origin origin) {
+  const size_t begin = prompt.text.size();
+  if (!text.empty()) prompt.from_data.push_back({begin, begin + text.size(), origin});
   prompt.text += text;
 }
 
@@ -119,18 +120,20 @@ Message with_reasoning_apart(const Message& message) {
 
 // Writes the start of a reply after the opening of its turn, as the model would have written it.
 // The template cannot do so: it trims the text and closes the turn.
-Reasoning append_reply_start(jinja::Rendered& prompt, Reasoning state, const Message& reply) {
+Reasoning append_reply_start(jinja::Rendered& prompt, Reasoning state, const Message& reply,
+                             jinja::Origin origin) {
   if (state == Reasoning::kOptional && !reply.reasoning.empty()) {
     prompt.text.append(kOpenTag).append("\n");
     state = Reasoning::kOpen;
   }
   if (state == Reasoning::kOpen) {
     const bool answered = !reply.content.empty();
-    append_data(prompt, answered ? trimmed(reply.reasoning) : std::string_view(reply.reasoning));
+    append_data(prompt, answered ? trimmed(reply.reasoning) : std::string_view(reply.reasoning),
+                origin);
     if (answered) prompt.text.append("\n").append(kCloseTag).append("\n\n");
     if (!trimmed(reply.reasoning).empty()) state = Reasoning::kBegun;
   }
-  append_data(prompt, reply.content);
+  append_data(prompt, reply.content, origin);
   return reply.content.empty() ? state : Reasoning::kNone;
 }
 
@@ -185,7 +188,8 @@ Prompt PromptTemplate::render(const Conversation& conversation) const {
   const std::span<const Message> history(conversation.messages.data(),
                                          conversation.messages.size() - (continued ? 1 : 0));
   Json data = template_variables(conversation, habits_);
-  add_conversation(data, normalise(history, habits_), conversation.tools);
+  std::vector<ShownMessage> shown = normalise(history, habits_);
+  add_conversation(data, shown, conversation.tools);
 
   jinja::Rendered rendered = apply(data);
   Reasoning reasoning = reasoning_after(rendered.text);
@@ -193,19 +197,22 @@ Prompt PromptTemplate::render(const Conversation& conversation) const {
   if (continued) {
     const Message& last = conversation.messages.back();
     start = reasoning == Reasoning::kNone ? last : with_reasoning_apart(last);
-    reasoning = append_reply_start(rendered, reasoning, start);
+    reasoning = append_reply_start(rendered, reasoning, start, static_cast<int>(shown.size()));
+    shown.push_back({start, {{history.size(), 0}}});
   }
-  std::vector<Token> tokens = tokenizer_.encode(rendered.text, [&](size_t begin, size_t end) {
+  Encoding encoding = tokenizer_.encode(rendered.text, [&](size_t begin, size_t end) {
     return !covers(rendered.from_data, begin) && !covers(rendered.from_data, end - 1);
   });
-  return {std::move(rendered.text), std::move(tokens), reasoning, std::move(start.content)};
+  PromptLayout layout = lay_out(conversation.messages, shown, rendered, encoding, tokenizer_);
+  return {std::move(rendered.text), std::move(encoding.tokens), reasoning, std::move(start.content),
+          std::move(layout)};
 }
 
 jinja::Rendered PromptTemplate::apply(const Json& data) const {
   if (!template_) throw Error(why_unusable_);
   Json constants = {{"add_generation_prompt", true}, {"tools", nullptr}, {"documents", nullptr}};
   for (const auto& [name, spelling] : named_tokens_) constants[name] = spelling;
-  return template_->render(data, constants);
+  return template_->render(data, constants, "messages");
 }
 
 }  // namespace lockstep

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "chat/prompt_layout.h"
 #include "chat/reply.h"
 #include "chat/request.h"
 #include "chat/template_habits.h"
@@ -19,6 +20,7 @@ struct Prompt {
   std::vector<Token> tokens;
   Reasoning reasoning = Reasoning::kNone;  // of the reply that follows
   std::string answer_start;  // the part of that reply's answer that the prompt holds already
+  PromptLayout layout;
 };
 
 // A model's chat template, and the special tokens that it knows by name.

@@ -19,8 +19,14 @@ enum class FinishReason { kStopToken, kStopString, kLength, kContext, kCancelled
 // What the prefix cache did for a prompt.
 struct CacheUse : CacheReport {
   // The message that holds token `matched`, the first to differ. Nothing if the whole prompt
-  // matched, it is no conversation, or that token comes before the first message.
+  // matched, it is no conversation, or that token is in none of the client's messages.
   std::optional<int> message;
+};
+
+// Where a message begins in a prompt.
+struct MessageStart {
+  int token = 0;
+  std::optional<int> message;  // as the client counts; nothing for what is no message, like tools
 };
 
 struct ReplyEnd {

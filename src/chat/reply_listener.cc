@@ -29,9 +29,21 @@ ReplyListener::ReplyListener(const Tokenizer& tokenizer, const PreparedRequest& 
                              ReplyEvents events)
     : tokenizer_(tokenizer),
       stop_tokens_(prepared.request.stop_tokens),
+      prompt_size_(static_cast<int>(prepared.request.prompt.size())),
+      message_starts_(prepared.message_starts),
       events_(std::move(events)),
       parser_(prepared.reasoning, prepared.stop_strings, prepared.calls),
       end_{.seed = prepared.request.sampling.seed} {}
+
+void ReplyListener::on_start(const CacheReport& cache) {
+  end_.cache = {cache};
+  const auto next =
+      std::ranges::upper_bound(message_starts_, cache.matched, {}, &MessageStart::token);
+  if (cache.matched < prompt_size_ && next != message_starts_.begin()) {
+    end_.cache.message = next[-1].message;
+  }
+  if (events_.on_start) events_.on_start(end_.cache);
+}
 
 void ReplyListener::on_prompt_progress(int tokens_read) {
   if (events_.on_prompt_progress) events_.on_prompt_progress(tokens_read);

@@ -16,6 +16,7 @@ class ReplyListener final : public Listener {
   // The tokenizer must outlive this.
   ReplyListener(const Tokenizer& tokenizer, const PreparedRequest& prepared, ReplyEvents events);
 
+  void on_start(const CacheReport& cache) override;
   void on_prompt_progress(int tokens_read) override;
   void on_prompt_token(const Draw& scored) override;
   void on_round(int drafted, int accepted) override;
@@ -29,6 +30,8 @@ class ReplyListener final : public Listener {
 
   const Tokenizer& tokenizer_;
   std::vector<Token> stop_tokens_;
+  int prompt_size_;
+  std::vector<MessageStart> message_starts_;
   ReplyEvents events_;
   ReplyParser parser_;
   ReplyEnd end_;

@@ -28,7 +28,7 @@ struct Message {
   std::string reasoning;        // of an earlier reply
   std::vector<ToolCall> calls;  // of an earlier reply
   std::string call_id;          // that a tool's message answers, or empty
-  std::optional<int> index;     // for reports: where the client's list has it, if not here
+  std::optional<int> index;     // for reports: its place in the client's list, or -1 for none
 };
 
 struct Tool {
@@ -36,6 +36,7 @@ struct Tool {
   std::string definition;  // for the template: {"type": "function", "function": {...}}
   std::string parameters;  // a JSON Schema, or empty
   bool strict = false;     // arguments must satisfy it
+  bool deferred = false;   // may be called, but a message defines it, and not the template's list
 };
 
 struct ToolChoice {

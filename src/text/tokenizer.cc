@@ -64,6 +64,18 @@ class AddedTokens {
   std::array<bool, 256> starts_{};
 };
 
+// Where a token that starts at text[at] ends. Its bytes may differ from the text's, but NFC neither
+// makes nor removes a space or a newline, so each of those brings the two back into step.
+size_t advance_over(std::string_view bytes, std::string_view text, size_t at) {
+  if (text.substr(at).starts_with(bytes)) return at + bytes.size();
+  const auto is_gap = [](char byte) { return byte == ' ' || byte == '\n'; };
+  for (const char byte : bytes) {
+    if (is_gap(byte)) at = std::min(text.find(byte, at), text.size());
+    if (at < text.size() && is_gap(byte) == is_gap(text[at])) ++at;
+  }
+  return at;
+}
+
 }  // namespace
 
 struct Tokenizer::Parts {
@@ -75,9 +87,16 @@ struct Tokenizer::Parts {
         nfc(vocabulary.nfc),
         leading_token(vocabulary.leading_token) {}
 
-  void encode_plain(std::string_view text, std::vector<Token>& out) const {
+  // The text holds no added token, and starts where `out` ends.
+  void encode_plain(std::string_view text, Encoding& out) const {
     const std::string normal = nfc ? to_nfc(text) : std::string();
-    bpe.encode(splitter.split(nfc ? normal : text), out);
+    bpe.encode(splitter.split(nfc ? normal : text), out.tokens);
+    const size_t start = out.ends.empty() ? 0 : out.ends.back();
+    size_t at = 0;
+    for (const Token token : std::span(out.tokens).subspan(out.ends.size())) {
+      at = advance_over(tokens[token].bytes, text, at);
+      out.ends.push_back(static_cast<uint32_t>(start + at));
+    }
   }
 
   AddedTokens added;
@@ -94,15 +113,16 @@ Tokenizer::Tokenizer(const Checkpoint& checkpoint)
 Tokenizer::~Tokenizer() = default;
 
 std::vector<Token> Tokenizer::encode(std::string_view text, Controls controls) const {
-  return encode(text, [controls](size_t, size_t) { return controls == Controls::kAsTokens; });
+  return encode(text, [controls](size_t, size_t) { return controls == Controls::kAsTokens; })
+      .tokens;
 }
 
-std::vector<Token> Tokenizer::encode(std::string_view text, const ControlFilter& is_token) const {
+Encoding Tokenizer::encode(std::string_view text, const ControlFilter& is_token) const {
   if (text.size() > kMaxTextBytes) {
     fail("the text has {} bytes, and the tokenizer takes at most {}", text.size(), kMaxTextBytes);
   }
   require_utf8(text, "the text");
-  std::vector<Token> out;
+  Encoding out;
   size_t plain = 0;
   for (size_t at = 0; at < text.size();) {
     const AddedTokens::Entry* added = parts_->added.match(text, at, is_token);
@@ -111,8 +131,9 @@ std::vector<Token> Tokenizer::encode(std::string_view text, const ControlFilter&
       continue;
     }
     parts_->encode_plain(text.substr(plain, at - plain), out);
-    out.push_back(added->token);
     plain = at += added->spelling.size();
+    out.tokens.push_back(added->token);
+    out.ends.push_back(static_cast<uint32_t>(at));
   }
   parts_->encode_plain(text.substr(plain), out);
   return out;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -20,6 +21,13 @@ namespace lockstep {
 // not control tokens, such as <think>, always count.
 enum class Controls { kAsText, kAsTokens };
 
+struct Encoding {
+  std::vector<Token> tokens;
+  // The byte of the text after each, ascending. Where NFC has changed the text, it may be off
+  // until the next space, newline or added token.
+  std::vector<uint32_t> ends;
+};
+
 // Any number of threads may use one Tokenizer at once.
 class Tokenizer {
  public:
@@ -32,7 +40,7 @@ class Tokenizer {
 
   // These fail unless the text is UTF-8. They do not add leading_token().
   std::vector<Token> encode(std::string_view text, Controls controls) const;
-  std::vector<Token> encode(std::string_view text, const ControlFilter& is_token) const;
+  Encoding encode(std::string_view text, const ControlFilter& is_token) const;
 
   // Always valid UTF-8. To decode a stream, give each token's bytes() to a Utf8Decoder.
   std::string decode(std::span<const Token> tokens) const;

@@ -2,8 +2,9 @@
 //
 //   {"text", "controls"}                   -> {"ids", "decoded"}
 //   {"raw"}                                -> {"ids", "text"}
-//   {"messages", "tools"?, "thinking"?, "continue"?, "variables"?} -> {"ids", "text"} or
-//   {"refusal"}
+//   {"messages", "tools"?, "thinking"?, "continue"?, "variables"?}
+//                                          -> {"ids", "text"} or {"refusal"}
+//   the same with "layout"                 -> {"ids", "text", "turns", "anchors", "starts"}
 //   {"ids"}                                -> {"decoded"}
 #include <exception>
 #include <iostream>
@@ -55,7 +56,15 @@ Json answer(const ChatModel& model, const Json& request) {
     const PreparedRequest prepared = request.contains("raw")
                                          ? model.prepare({.prompt = RawText{request.at("raw")}})
                                          : model.prepare({.prompt = conversation_of(request)});
-    return {{"ids", prepared.request.prompt}, {"text", prepared.text}};
+    Json result = {{"ids", prepared.request.prompt}, {"text", prepared.text}};
+    if (request.contains("layout")) {
+      result["turns"] = prepared.request.cache.turns;
+      result["anchors"] = prepared.request.cache.anchors;
+      for (const auto& [token, message] : prepared.message_starts) {
+        result["starts"].push_back({token, message.value_or(-1)});
+      }
+    }
+    return result;
   } catch (const Error& error) {
     return {{"refusal", error.what()}};
   }

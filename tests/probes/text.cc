@@ -15,7 +15,7 @@ Json render(const Json& request) {
     const jinja::Template parsed(request.at("template").get<std::string>());
     const jinja::Rendered rendered = parsed.render(request.at("data"), Json::object());
     Json from_data = Json::array();
-    for (const auto& [begin, end] : rendered.from_data) from_data.push_back({begin, end});
+    for (const auto& range : rendered.from_data) from_data.push_back({range.begin, range.end});
     return {{"text", rendered.text}, {"from_data", from_data}};
   } catch (const jinja::Raised& refusal) {
     return {{"raised", refusal.what()}};

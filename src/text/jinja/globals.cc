@@ -39,7 +39,7 @@ Value strftime_now(const Arguments& arguments) {
       std::strftime(bytes.data(), bytes.size(), std::string(format.view()).c_str(), &local);
   if (size == 0 && !format.empty()) fail("the date is longer than {} bytes", bytes.size() - 1);
   Text date;
-  date.append({bytes.data(), size}, !format.data_ranges().empty());
+  date.append({bytes.data(), size}, format.data_ranges().empty() ? kTemplate : kOtherData);
   return date;
 }
 

@@ -28,7 +28,7 @@ void append_quoted(Text& out, const Text& text, std::string_view quote, Escape e
     const Character character = character_at(text.view(), offset);
     if (const std::string spelling = escape(character.code); !spelling.empty()) {
       out.append(text.slice(copied, offset));
-      out.append(spelling, text.is_from_data(offset));
+      out.append(spelling, text.origin_at(offset));
       copied = offset + character.size;
     }
     offset += character.size;

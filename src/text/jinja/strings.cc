@@ -174,7 +174,7 @@ Text change_case(const Text& text, Case wanted) {
     result.append(encode(keep    ? code
                          : upper ? utf8proc_toupper(code)
                                  : utf8proc_tolower(code)),
-                  text.is_from_data(offset));
+                  text.origin_at(offset));
     upper = wanted == Case::kUpper || (wanted == Case::kTitle && !has_case);
     offset += character.size;
   }

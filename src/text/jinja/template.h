@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -20,10 +21,16 @@ class Raised : public Error {
   using Error::Error;
 };
 
+// Where a byte came from: the place of an item in the traced list, or one of these.
+using Origin = int;
+inline constexpr Origin kOtherData = -1;
+inline constexpr Origin kTemplate = -2;  // or its constants
+
 // The bytes from `begin` up to, but without, `end`.
 struct Range {
   size_t begin = 0;
   size_t end = 0;
+  Origin origin = kOtherData;
 
   bool operator==(const Range&) const = default;
 };
@@ -31,7 +38,7 @@ struct Range {
 struct Rendered {
   std::string text;
   // The parts of `text` that came from strings and keys in `data`: sorted, none empty, and no two
-  // touching. The rest was written by the template or came from `constants`.
+  // of one origin touching. The rest was written by the template or came from `constants`.
   std::vector<Range> from_data;
 };
 
@@ -45,8 +52,9 @@ class Template {
 
   // Both arguments are objects whose members become variables; `data` wins where both have a name.
   // Throws Raised if the template refuses, and Error with the line for any other failure.
-  Rendered render(const nlohmann::ordered_json& data,
-                  const nlohmann::ordered_json& constants) const;
+  // `traced` may name a list in `data`, whose items are then told apart in Rendered::from_data.
+  Rendered render(const nlohmann::ordered_json& data, const nlohmann::ordered_json& constants,
+                  std::optional<std::string_view> traced = {}) const;
 
  private:
   std::shared_ptr<const Program> program_;

@@ -7,11 +7,11 @@
 
 namespace lockstep::jinja {
 
-Text::Text(std::string_view bytes, bool from_data) : size_(bytes.size()) {
+Text::Text(std::string_view bytes, Origin origin) : size_(bytes.size()) {
   if (bytes.empty()) return;
   buffer_ = std::make_shared<Buffer>();
   buffer_->bytes = bytes;
-  if (from_data) buffer_->from_data.push_back({0, size_});
+  if (origin != kTemplate) buffer_->from_data.push_back({0, size_, origin});
 }
 
 Text Text::slice(size_t begin, size_t end) const {
@@ -27,9 +27,10 @@ std::vector<Range>::const_iterator Text::first_range_after(size_t offset) const 
                               [&](const Range& range) { return range.end <= begin_ + offset; });
 }
 
-bool Text::is_from_data(size_t offset) const {
+Origin Text::origin_at(size_t offset) const {
   const auto range = first_range_after(offset);
-  return range != buffer_->from_data.end() && range->begin <= begin_ + offset;
+  const bool within = range != buffer_->from_data.end() && range->begin <= begin_ + offset;
+  return within ? range->origin : kTemplate;
 }
 
 std::vector<Range> Text::data_ranges() const {
@@ -38,7 +39,8 @@ std::vector<Range> Text::data_ranges() const {
   const size_t end = begin_ + size_;
   for (auto range = first_range_after(0); range != buffer_->from_data.end() && range->begin < end;
        ++range) {
-    ranges.push_back({std::max(range->begin, begin_) - begin_, std::min(range->end, end) - begin_});
+    ranges.push_back({std::max(range->begin, begin_) - begin_, std::min(range->end, end) - begin_,
+                      range->origin});
   }
   return ranges;
 }
@@ -47,10 +49,10 @@ void Text::append(const Text& other) {
   const size_t start = size_;
   const std::vector<Range> ranges = other.data_ranges();
   append(other.view());
-  for (const Range& range : ranges) mark(start + range.begin, start + range.end);
+  for (const Range& range : ranges) mark(start + range.begin, start + range.end, range.origin);
 }
 
-void Text::append(std::string_view bytes, bool from_data) {
+void Text::append(std::string_view bytes, Origin origin) {
   if (bytes.empty()) return;
   if (size_ + bytes.size() > kMaxStringBytes) {
     fail("a string grows beyond {}", format_bytes(kMaxStringBytes));
@@ -62,7 +64,7 @@ void Text::append(std::string_view bytes, bool from_data) {
   spend_memory(bytes.size());
   buffer_->bytes.append(bytes);
   size_ += bytes.size();
-  if (from_data) mark(before.size_, size_);
+  if (origin != kTemplate) mark(before.size_, size_, origin);
 }
 
 void Text::move_to_own_buffer() {
@@ -73,13 +75,13 @@ void Text::move_to_own_buffer() {
   begin_ = 0;
 }
 
-void Text::mark(size_t begin, size_t end) {
+void Text::mark(size_t begin, size_t end, Origin origin) {
   std::vector<Range>& ranges = buffer_->from_data;
-  if (!ranges.empty() && ranges.back().end == begin_ + begin) {
+  if (!ranges.empty() && ranges.back().end == begin_ + begin && ranges.back().origin == origin) {
     ranges.back().end = begin_ + end;
   } else {
     spend_memory(sizeof(Range));
-    ranges.push_back({begin_ + begin, begin_ + end});
+    ranges.push_back({begin_ + begin, begin_ + end, origin});
   }
 }
 

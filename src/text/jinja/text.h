@@ -15,7 +15,7 @@ class Text {
  public:
   Text() = default;
   // Spends no budget. The buffer never changes, so threads may share it.
-  explicit Text(std::string_view bytes, bool from_data = false);
+  explicit Text(std::string_view bytes, Origin origin = kTemplate);
 
   // Valid until this text, or one that it shares a buffer with, is appended to.
   std::string_view view() const {
@@ -26,11 +26,11 @@ class Text {
 
   // Offsets are in bytes.
   Text slice(size_t begin, size_t end) const;
-  bool is_from_data(size_t offset) const;
+  Origin origin_at(size_t offset) const;
   std::vector<Range> data_ranges() const;
 
   void append(const Text& other);
-  void append(std::string_view bytes, bool from_data = false);
+  void append(std::string_view bytes, Origin origin = kTemplate);
 
  private:
   struct Buffer {
@@ -41,7 +41,7 @@ class Text {
 
   std::vector<Range>::const_iterator first_range_after(size_t offset) const;
   void move_to_own_buffer();
-  void mark(size_t begin, size_t end);
+  void mark(size_t begin, size_t end, Origin origin);
 
   std::shared_ptr<Buffer> buffer_;
   size_t begin_ = 0;
