@@ -1,14 +1,13 @@
 #include "engine/engine.h"
 
 #include <algorithm>
-#include <bit>
 #include <chrono>
-#include <cmath>
 #include <deque>
 #include <exception>
 
 #include "base/log.h"
 #include "engine/cache/prefix_cache.h"
+#include "engine/delivery.h"
 #include "engine/masker.h"
 #include "engine/pager.h"
 #include "engine/pool.h"
@@ -20,52 +19,7 @@
 namespace lockstep {
 namespace {
 
-void mark_failed(Sequence& sequence, std::string_view cause) {
-  sequence.finish = Finish::kFailed;
-  sequence.failure = cause;
-}
-
-// Does work for one sequence, whose failure is then that sequence's alone.
-void isolate(Sequence& sequence, const auto& work) {
-  if (sequence.finish == Finish::kFailed) return;
-  try {
-    work();
-  } catch (const std::exception& error) {
-    mark_failed(sequence, error.what());
-  }
-}
-
-void announce_finish(const Sequence& sequence, Finish reason) {
-  const auto tell = [](const auto& call) {
-    try {
-      call();
-    } catch (const std::exception& error) {
-      log::error("the end of a request could not be delivered: {}", error.what());
-    }
-  };
-  if (reason == Finish::kFailed) tell([&] { sequence.listener->on_failure(sequence.failure); });
-  tell([&] { sequence.listener->on_finish(reason, sequence.rounds); });
-}
-
 bool finished(const Sequence& sequence) { return sequence.finish.has_value(); }
-
-// Hands a sequence its next token, and says whether that ends it.
-std::optional<Finish> reply(Sequence& sequence, const Draw& draw, int context) {
-  sequence.reply.push_back(draw.token);
-  const bool wanted = sequence.listener->on_token(draw);
-  if (std::ranges::count(sequence.request.stop_tokens, draw.token) > 0) return Finish::kStopToken;
-  if (!wanted) return Finish::kCancelled;
-  if (sequence.replied() == sequence.request.max_tokens) return Finish::kLength;
-  if (sequence.prompt_size() + sequence.replied() == context) return Finish::kContext;
-  return std::nullopt;
-}
-
-Draw checked(const Draw& draw) {
-  if (!std::isfinite(draw.logprob)) {
-    fail("the model's output is not a finite number: its weights are probably corrupt");
-  }
-  return draw;
-}
 
 struct Nobody final : Listener {
   bool on_token(const Draw& /*draw*/) override { return true; }
@@ -92,8 +46,6 @@ struct Engine::Parts {
     if (plan.cache.on) cache.emplace(plan, options.cache, pager.pool(), round);
   }
 
-  Sequence& in_slot(int slot) { return *std::ranges::find(running, slot, &Sequence::slot); }
-
   bool empty() const { return running.empty() && waiting.empty(); }
   // A reply is read again only while there is no other sequence.
   bool rereading() const {
@@ -102,6 +54,7 @@ struct Engine::Parts {
 
   void do_chores() {
     cache->write_some(empty());
+    if (empty()) cache->tidy();
     if (!empty() || !cache->has_rereads()) return;
     waiting.push_back(
         make_sequence(cache->take_reread(), std::make_shared<Nobody>(), limits, false));
@@ -110,10 +63,12 @@ struct Engine::Parts {
 
   void admit() {
     using enum cache::PrefixCache::Readiness;
+    loading = false;
     for (auto next = waiting.begin();
          next != waiting.end() && !slots.empty() && pager.has_room(*next, running);) {
       const auto readiness = cache ? cache->prepare(*next, running) : kReady;
-      if (readiness == kLoading) return;
+      loading = readiness == kLoading;
+      if (loading) return;
       if (readiness == kFollowing) {
         ++next;
         continue;
@@ -144,7 +99,8 @@ struct Engine::Parts {
     totals.last_step = round.run(step);
     pacer.note_step(
         step, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-    deliver(step);
+    Delivery{round.sampler(), masker, speculator, cache, totals, limits.context}.deliver(step,
+                                                                                         running);
     retire_finished();
   }
 
@@ -159,66 +115,6 @@ struct Engine::Parts {
     return step;
   }
 
-  void deliver(const Step& step) {
-    ++totals.total_steps;
-    int end = 0;
-    for (size_t i = 0; i < step.lanes.size(); ++i) {
-      const Lane& lane = step.lanes[i];
-      const int first = end;
-      while (end < std::ssize(step.outputs) && step.outputs[end].slot == lane.slot) ++end;
-      Sequence& sequence = in_slot(lane.slot);
-      isolate(sequence, [&] {
-        if (!lane.replying) return deliver_chunk(sequence, lane.rows, first, end);
-        deliver_round(sequence, lane.rows > 1 ? round.sampler().verdicts()[i].accepted : 0, first);
-      });
-    }
-    if (speculator) speculator->note_step(step, totals.last_step);
-  }
-
-  // Its outputs are those from `first` to before `end`.
-  void deliver_chunk(Sequence& sequence, int rows, int first, int end) {
-    if (!sequence.rereading) totals.total_prompt_tokens += rows;
-    sequence.position += rows;
-    if (cache) cache->note_chunk(sequence, rows);
-    sequence.listener->on_prompt_progress(sequence.position);
-    const bool replies = !sequence.reading_prompt() && sequence.request.max_tokens > 0;
-    for (int output = first; output < end - (replies ? 1 : 0); ++output) {
-      sequence.listener->on_prompt_token(checked(round.sampler().draws()[output]));
-    }
-    if (replies) {
-      deliver_path(sequence, 0, end - 1);
-    } else if (!sequence.reading_prompt()) {
-      sequence.finish = Finish::kLength;
-    }
-  }
-
-  // Each of the lane's rows has an output, from `first` on.
-  void deliver_round(Sequence& sequence, RowSet accepted, int first) {
-    ++sequence.rounds;
-    sequence.position += 1 + std::popcount(accepted);
-    sequence.accepted = accepted;
-    const int drafted = sequence.drafts.drafts();
-    const int used = deliver_path(sequence, accepted, first) - 1;
-    totals.total_drafted_tokens += drafted;
-    totals.total_accepted_tokens += used;
-    sequence.listener->on_round(drafted, used);
-  }
-
-  // The draws of the root and of the accepted rows, until the reply ends. Returns their number.
-  int deliver_path(Sequence& sequence, RowSet accepted, int first) {
-    Few<Token, kMaxTreeRows> tokens;
-    for (RowSet rows = accepted | 1; rows != 0 && !sequence.finish; rows &= rows - 1) {
-      const int output = first + std::countr_zero(rows);
-      const Draw draw = checked(round.sampler().draws()[output]);
-      masker.follow(output, draw.token);
-      ++totals.total_generated_tokens;
-      sequence.finish = reply(sequence, draw, limits.context);
-      tokens.push_back(draw.token);
-    }
-    if (speculator) speculator->note_tokens(sequence, tokens);
-    return tokens.size();
-  }
-
   void retire_finished() {
     for (Sequence& sequence : running) {
       if (!sequence.finish) continue;
@@ -228,7 +124,7 @@ struct Engine::Parts {
       announce_finish(sequence, *sequence.finish);
     }
     std::erase_if(running, finished);
-    if (cache && !faulted) use_cache([&] { cache->trim(); });
+    if (cache && !faulted && !loading) use_cache([&] { cache->trim(); });
   }
 
   bool intact(const Sequence& sequence) const {
@@ -247,9 +143,10 @@ struct Engine::Parts {
   // Shows `mark` every open sequence, and ends those that it gives a finish.
   void end_marked(const auto& mark) {
     std::ranges::for_each(running, mark);
+    std::ranges::for_each(waiting, mark);
+    if (std::ranges::all_of(waiting, finished)) loading = false;
     retire_finished();
-    for (Sequence& sequence : waiting) {
-      mark(sequence);
+    for (const Sequence& sequence : waiting) {
       if (sequence.finish) announce_finish(sequence, *sequence.finish);
     }
     std::erase_if(waiting, finished);
@@ -270,6 +167,7 @@ struct Engine::Parts {
   std::deque<Sequence> waiting;
   std::vector<Sequence> running;  // in the order of their admission
   RequestId last_id = 0;
+  bool loading = false;  // a hit is on its way, and its pages would count as idle
   bool faulted = false;  // a step has failed, so the slots hold anything
 
   EngineStats totals;  // and the last step
@@ -332,7 +230,8 @@ bool Engine::idle() const { return parts_->empty() || parts_->rereading(); }
 
 bool Engine::has_chores() const {
   const auto& cache = parts_->cache;
-  return cache && (parts_->rereading() || cache->has_rereads() || cache->has_writes());
+  return cache &&
+         (parts_->rereading() || cache->has_rereads() || cache->has_writes() || cache->untidy());
 }
 
 void Engine::flush_cache() {

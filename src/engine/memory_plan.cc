@@ -22,7 +22,7 @@ constexpr size_t kMarginShare = 32;
 constexpr size_t kCacheShare = 6;
 constexpr size_t kDefaultCells = 128;
 constexpr size_t kMostCells = 4096;
-constexpr size_t kMostExtraPages = size_t{1} << 20;
+constexpr int kMostIdlePages = 1 << 20;
 
 Footprint operator+(const Footprint& one, const Footprint& other) {
   return {.weights = one.weights + other.weights,
@@ -72,7 +72,8 @@ class Planner {
         draft_(draft),
         free_(device.free_memory()),
         rows_(options.step_rows > 0 ? options.step_rows
-                                    : std::min(device.preferred_rows(), kModestStepRows)) {}
+                                    : std::min(device.preferred_rows(), kModestStepRows)),
+        cache_(budgeted_cache()) {}
 
   bool fits_with_margin(int context) const {
     return within(plan_with(context, pages_of(context)), modest_budget());
@@ -108,35 +109,23 @@ class Planner {
     return best;
   }
 
-  // Adds the cache to a plan, from memory that is spare or that the pool holds beyond its need.
+  // Without a budget, the cache gets memory that is spare or that the pool holds beyond its need.
   MemoryPlan with_cache(const MemoryPlan& bare) const {
-    const CacheOptions& options = options_.cache;
-    if (!options.on) return bare;
+    if (!cache_.on) return bare;
+    Planner cached = *this;
+    cached.rows_ = bare.capacity.rows;
+    if (options_.cache.device_bytes) {
+      cached.extra_pages_ = cache_.idle_pages;
+      return cached.plan(bare.capacity.context);
+    }
     const int context = pages_of(bare.capacity.context);
     const int needed = std::max(context, options_.lanes > 1 ? 2 * context - bare.swap_pages : 0);
     const size_t spare = std::max(modest_budget(), bare.total_bytes()) - bare.total_bytes() +
                          std::max(bare.capacity.pages - needed, 0) * model_.per_page;
-    const size_t for_cells =
-        options.device_bytes ? std::min(*options.device_bytes / 2, spare) : spare / kCacheShare;
-    const size_t size = model_.per_checkpoint;
-    const size_t cells =
-        size == 0 ? kMostCells
-                  : std::min(for_cells / size, options.device_bytes ? kMostCells : kDefaultCells);
-    // The pool grows by these, and by default also keeps any page that the lanes leave free.
-    const size_t extra_pages = options.device_bytes
-                                   ? (*options.device_bytes - cells * size) / model_.per_page
-                                   : std::min<size_t>(for_cells / model_.per_page, 2 * context);
-
-    Planner cached = *this;
-    cached.rows_ = bare.capacity.rows;
-    cached.extra_pages_ = static_cast<int>(std::min(extra_pages, kMostExtraPages));
-    cached.cache_ = {.on = true,
-                     .checkpoint_bytes = size,
-                     .cells = static_cast<int>(cells),
-                     .host_bytes = options.host_bytes};
-    MemoryPlan result = cached.plan(bare.capacity.context);
-    result.cache.idle_pages = options.device_bytes ? cached.extra_pages_ : result.capacity.pages;
-    return result;
+    cached.cache_.cells = cells_within(spare / kCacheShare, kDefaultCells);
+    cached.extra_pages_ =
+        static_cast<int>(std::min<size_t>(spare / kCacheShare / model_.per_page, 2 * context));
+    return cached.plan(bare.capacity.context);
   }
 
   // The pager keeps room for the oldest sequence to reach its longest. So that lanes can run beside
@@ -165,11 +154,32 @@ class Planner {
         "the model does not fit: {}{} tokens need {} (weights {}, state {}, KV cache {}, working "
         "memory {}), but {}; {}",
         lanes, context, format_bytes(wanted.total_bytes()), format_bytes(wanted.weight_bytes),
-        format_bytes(wanted.state_bytes), format_bytes(wanted.kv_bytes),
+        format_bytes(wanted.state_bytes + wanted.cache.bytes()), format_bytes(wanted.kv_bytes),
         format_bytes(wanted.working_bytes), limit, advice(context));
   }
 
  private:
+  // A model with no state to keep has checkpoints of no bytes.
+  int cells_within(size_t bytes, size_t most) const {
+    const size_t size = model_.per_checkpoint;
+    return static_cast<int>(size == 0 ? kMostCells : std::min(bytes / size, most));
+  }
+
+  // Cells that were asked for are set aside before the context is chosen.
+  CachePlan budgeted_cache() const {
+    const CacheOptions& options = options_.cache;
+    if (!options.on) return {};
+    CachePlan cache{.on = true,
+                    .checkpoint_bytes = model_.per_checkpoint,
+                    .idle_pages = kMostIdlePages,
+                    .host_bytes = options.host_bytes};
+    if (!options.device_bytes) return cache;
+    cache.cells = cells_within(*options.device_bytes / 2, kMostCells);
+    cache.idle_pages = static_cast<int>(std::min<size_t>(
+        (*options.device_bytes - cache.bytes()) / model_.per_page, kMostIdlePages));
+    return cache;
+  }
+
   MemoryPlan plan_with(int context, int pages) const {
     // A page of a prompt, even one that is scored, always fits beside the other lanes' rows.
     const int others = std::min(draft_.reply_rows, (options_.lanes - 1) * (draft_.drafts + 1));
@@ -182,6 +192,8 @@ class Planner {
                             .drafts = draft_.drafts};
     // The sampler keeps as much for a slot as an output takes.
     const size_t logit_bytes = (capacity.outputs + capacity.slots) * model_.per_output;
+    CachePlan cache = cache_;
+    cache.idle_pages = std::min(cache.idle_pages, pages);
     return {.capacity = capacity,
             .weight_bytes = model_.weights,
             .state_bytes = capacity.slots * model_.per_slot,
@@ -189,7 +201,7 @@ class Planner {
             .working_bytes =
                 capacity.rows * model_.per_row + logit_bytes + device_.overhead_bytes(capacity),
             .draft = draft_,
-            .cache = cache_};
+            .cache = cache};
   }
 
   bool capped() const { return options_.device_memory > 0 && options_.device_memory < free_; }
@@ -220,6 +232,7 @@ class Planner {
     std::string text = shorter_context(context).value_or("use a smaller model or quantisation");
     if (options_.lanes > 1 && model_.weights < budget()) text += ", or fewer lanes";
     if (draft_.kind != DrafterKind::kOff) text += ", or --draft off";
+    if (cache_.bytes() > 0) text += ", or less --cache-memory";
     if (capped()) text += ", or allow more memory";
     return text;
   }

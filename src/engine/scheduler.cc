@@ -48,7 +48,7 @@ void Scheduler::add_prompts(const Pacer& pacer) {
   if (readers_.empty()) return;
   const Sequence* oldest = readers_.front();
   std::ranges::sort(readers_.begin() + (oldest_first ? 1 : 0), readers_.end(), {},
-                    [](const Sequence* each) { return std::pair(each->unread(), each); });
+                    [](const Sequence* each) { return std::pair(each->still_to_read(), each); });
   double allowance =
       std::max(pacer.allowance(), pacer.work(readers_.front()->position, kPageTokens));
   for (const Sequence* sequence : readers_) {

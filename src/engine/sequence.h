@@ -33,6 +33,7 @@ struct Sequence {
 
   int position = 0;          // the tokens that the model has read
   int pause_at = kNoPause;   // a chunk of the prompt ends here at the latest
+  int awaited_at = 0;        // a queued sequence can start once it has come so far
   std::vector<Token> reply;  // the model has yet to read its last token
   DraftTree drafts;          // of its next round
   RowSet accepted = 0;       // in its last round
@@ -42,6 +43,8 @@ struct Sequence {
 
   int prompt_size() const { return static_cast<int>(request.prompt.size()); }
   int unread() const { return prompt_size() - position; }
+  // Before it, or one that waits for it, can go on.
+  int still_to_read() const { return awaited_at > position ? awaited_at - position : unread(); }
   bool reading_prompt() const { return unread() > 0; }
   int replied() const { return static_cast<int>(reply.size()); }
   int tokens_left() const { return longest_reply - replied(); }

@@ -102,6 +102,52 @@ TEST_P(CacheTest, RequestsThatArriveTogetherReadTheirPrefixOnceAndShareItsPages)
   for (const auto& each : heard) EXPECT_EQ(each->finish, Finish::kLength);
 }
 
+TEST_P(CacheTest, AShortRequestDoesNotWaitForALongOneThatItsLeaderWaitsFor) {
+  EngineOptions options = with_cells(16);
+  options.step_rows = 128;
+  Engine engine(device(), model, options);
+  const std::vector<Token> longest = fresh(1000);
+  const auto first = submit(engine, asking(fresh(900)));
+  submit(engine, asking(longest));
+  const auto brief = submit(engine, asking(parted(longest, 100, 5), 1));
+  for (int i = 0; i < 3; ++i) engine.step();
+  EXPECT_EQ(brief->finish, Finish::kLength);
+  EXPECT_EQ(brief->cache.reused, 64);
+}
+
+// Each is longer than what one step brings back, and than what the device keeps idle.
+TEST_P(CacheTest, TwoConversationsTradePlacesBetweenThePoolAndAFullHost) {
+  const MemoryPlan unit = sizes();
+  for (const bool budgeted : {false, true}) {
+    EngineOptions options{.context = 1024, .kv_memory = 16 * unit.kv_bytes, .cache = {.on = true}};
+    options.cache.host_bytes = (budgeted ? 32 : 15) * unit.kv_bytes;
+    if (budgeted) {
+      options.cache.device_bytes = 0;
+      options.cache.host_bytes += 2 * unit.cache.checkpoint_bytes;
+    }
+    Engine engine(device(), model, options);
+    const std::array prompts{fresh(1000), fresh(1000)};
+    for (int turn = 0; turn < 6; ++turn) {
+      const auto heard = submit(engine, asking(prompts[turn % 2]));
+      for (int steps = 0; steps < 100 && !heard->finish; ++steps) engine.step();
+      ASSERT_EQ(heard->finish, Finish::kLength);
+      EXPECT_EQ(heard->cache.reused, turn < 2 ? 0 : 960) << "in turn " << turn;
+    }
+  }
+}
+
+TEST_P(CacheTest, AnIdleEngineMovesCheckpointsToTheHostAheadOfNeed) {
+  EngineOptions options = with_cells(8);
+  options.cache.host_bytes = 1 << 30;
+  Engine engine(device(), model, options);
+  for (int i = 0; i < 8; ++i) report(engine, fresh(70));
+  do_chores(engine);
+  const size_t on_host = engine.stats().cache.bytes[1];
+  EXPECT_EQ(on_host, 2 * sizes().cache.checkpoint_bytes);
+  report(engine, fresh(70));
+  EXPECT_EQ(engine.stats().cache.bytes[1], on_host);
+}
+
 TEST_P(CacheTest, ACancelledPromptKeepsWhatWasRead) {
   EngineOptions options = with_cells(16);
   options.step_rows = 128;

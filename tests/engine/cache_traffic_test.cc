@@ -66,7 +66,9 @@ class CacheTrafficTest : public CacheFixture {
       engine.step();
       if (!ids.empty() && random() % 24 == 0) engine.cancel(ids.back());
       const auto [on_device, on_host, on_disk] = engine.stats().cache.bytes;
-      EXPECT_LE(on_device, budgets.device_bytes.value_or(SIZE_MAX));
+      // The pages of a hit that is on its way are not yet a lane's.
+      const bool may_be_loading = engine.idle() ? engine.has_chores() : engine.stats().queued > 0;
+      EXPECT_TRUE(on_device <= *budgets.device_bytes || may_be_loading);
       EXPECT_LE(on_host, budgets.host_bytes);
       EXPECT_LE(on_disk, budgets.disk_bytes);
     }
@@ -74,6 +76,8 @@ class CacheTrafficTest : public CacheFixture {
       SCOPED_TRACE(fmt::format("case {}", i));
       expect_as_cold(*heard[i], *cases[i].cold);
     }
+    do_chores(engine);
+    EXPECT_LE(engine.stats().cache.bytes[0], *budgets.device_bytes);
     EXPECT_EQ(engine.stats().pages_used + engine.stats().pages_swapped, 0);
   }
 };

@@ -283,6 +283,29 @@ TEST_P(PlanTest, SixteenLanesOfThe27BShareAPoolThatLeavesAMargin) {
   EXPECT_LT(planned.total_bytes(), size_t{78} << 30);
 }
 
+TEST_P(PlanTest, ThePrefixCacheShortensTheContextOnlyIfItIsGivenABudget) {
+  const RoomyDevice roomy(device());
+  const EditedCheckpoint model = headers_of_the_27b();
+  for (const size_t gib : {22, 80}) {
+    EngineOptions options{.lanes = 16, .device_memory = gib << 30};
+    const MemoryPlan bare = plan_memory(roomy, model, options);
+    options.cache.on = true;
+    const MemoryPlan unasked = plan_memory(roomy, model, options);
+    EXPECT_EQ(unasked.capacity.context, bare.capacity.context);
+    EXPECT_EQ(unasked.cache.cells > 40, gib == 80);
+    EXPECT_LE(unasked.total_bytes(), options.device_memory);
+
+    options.cache.device_bytes = size_t{2} << 30;
+    const MemoryPlan asked = plan_memory(roomy, model, options);
+    EXPECT_EQ(asked.cache.cells, 6);  // of 154 MiB, in half the budget
+    EXPECT_EQ(asked.capacity.context < bare.capacity.context, gib == 22);
+    EXPECT_LE(asked.total_bytes(), options.device_memory);
+
+    options.cache.device_bytes = size_t{200} << 30;
+    EXPECT_THAT([&] { plan_memory(roomy, model, options); }, fails_with("less --cache-memory"));
+  }
+}
+
 LOCKSTEP_ON_EVERY_TARGET(PlanTest);
 
 }  // namespace

@@ -7,8 +7,16 @@ namespace {
 
 // What is copied to the device between two steps, and what is read ahead of that.
 constexpr size_t kSliceBytes = size_t{128} << 20;
+// It lies outside every budget meanwhile, so it is at most this share of the pool.
+constexpr int kSliceShare = 8;
 
 }  // namespace
+
+Loader::Loader(Tiers& tiers, Archive* archive, int pool_pages)
+    : tiers_(tiers),
+      archive_(archive),
+      slice_pages_(std::max<size_t>(
+          std::min<size_t>(kSliceBytes / tiers.size_of(kPage), pool_pages / kSliceShare), 1)) {}
 
 bool Loader::advance(std::span<Node* const> path, bool idle) {
   Node& target = *path.back();
@@ -32,27 +40,26 @@ bool Loader::load_state(Node& node, bool idle) {
 }
 
 bool Loader::load_pages(std::span<Node* const> path, bool idle) {
-  const size_t most = std::max<size_t>(kSliceBytes / tiers_.size_of(kPage), 1);
   std::vector<Node*> missing;
   std::ranges::copy_if(path, std::back_inserter(missing),
                        [](Node* node) { return !node->page().on_device(); });
-  if (missing.empty()) return true;
-  tiers_.free_pages(static_cast<int>(missing.size()), path.back());
-
-  const auto slice = std::span(missing).first(std::min(most, missing.size()));
+  const auto slice = std::span(missing).first(std::min(slice_pages_, missing.size()));
   for (Node* node : slice) {
     if (!node->page().host) archive_->request({node, kPage});
   }
+  std::vector<Bytes> contents;
   for (Node* node : slice) {
     Bytes read;
     if (!node->page().host) {
-      if (archive_->arrived({node, kPage}, idle)) read = archive_->take({node, kPage});
+      if (!archive_->arrived({node, kPage}, idle)) break;
+      read = archive_->take({node, kPage});
       if (!read) return false;
     }
     slowest_ = std::max(slowest_, read ? CacheTier::kDisk : CacheTier::kHost);
-    tiers_.promote(*node, read.get());
+    contents.push_back(std::move(read));
   }
-  return slice.size() == missing.size();
+  tiers_.promote(slice.first(contents.size()), contents, *path.back());
+  return contents.size() == missing.size();
 }
 
 CacheTier Loader::restore(Node& node, int slot) {

@@ -13,7 +13,7 @@ namespace lockstep::cache {
 class Loader {
  public:
   // `archive` may be null. They must outlive this.
-  Loader(Tiers& tiers, Archive* archive) : tiers_(tiers), archive_(archive) {}
+  Loader(Tiers& tiers, Archive* archive, int pool_pages);
 
   // For the checkpoint at the end of a path. True once restore() may follow. The pool must be able
   // to hold the path. With `idle` it waits a little for the disk.
@@ -28,6 +28,7 @@ class Loader {
 
   Tiers& tiers_;
   Archive* archive_;
+  size_t slice_pages_;
   Key target_{};
   CacheTier slowest_ = CacheTier::kDevice;
   Bytes state_;  // from the disk

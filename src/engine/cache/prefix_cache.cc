@@ -43,7 +43,7 @@ PrefixCache::PrefixCache(const MemoryPlan& plan, const CacheOptions& options, Pa
                          Round& round)
     : tiers_(plan, tree_, pool, round),
       archive_(open_archive(options, tree_, tiers_)),
-      loader_(tiers_, archive_ ? &*archive_ : nullptr),
+      loader_(tiers_, archive_ ? &*archive_ : nullptr, pool.size()),
       visits_(plan.capacity.slots),
       clock_(archive_ ? archive_->first_stamp() : 0) {}
 
@@ -68,6 +68,7 @@ bool PrefixCache::follow(std::span<Sequence> running) {
     insert_in_order(visit.anchors, fork);
     insert_in_order(visit.stops, fork);
     aim(leader);
+    if (leader.awaited_at <= leader.position || fork < leader.awaited_at) leader.awaited_at = fork;
     return true;
   }
   return false;

@@ -45,6 +45,12 @@ class PrefixCache {
   bool has_writes() const { return archive_ && archive_->has_offers(); }
   void write_some(bool idle);
 
+  // Moves a checkpoint to the host while there is time, so that the next need not wait for that.
+  bool untidy() const { return tiers_.crowded(); }
+  void tidy() {
+    if (untidy()) tiers_.free_cell();
+  }
+
   CacheStats stats() const;
 
  private:

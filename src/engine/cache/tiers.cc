@@ -8,6 +8,8 @@ namespace {
 
 // A survey walks the whole tree, so one frees at least this share of the pool.
 constexpr int kLeastFreedShare = 256;
+// What a turn of a conversation takes.
+constexpr int kSpareCells = 3;
 
 Bytes allocate(size_t bytes) { return std::make_unique_for_overwrite<std::byte[]>(bytes); }
 
@@ -55,10 +57,8 @@ void Tiers::keep(std::span<Node* const> path, std::span<int32_t> pages, int slot
 void Tiers::keep_state(Node& node, int slot) {
   const Item item{&node, kState};
   if (cells_.empty()) {
-    survey();
-    const std::vector<Item> held = ranked(
-        tree_, [](const Item& each) { return each.part == kState && each.copies().on_device(); });
-    if (cells_.empty() && !held.empty() && held.front() < item) demote(held.front());
+    const std::optional<Item> worst = worst_in_cells();
+    if (cells_.empty() && worst && *worst < item) demote(*worst);
   }
   if (!cells_.empty()) {
     const int32_t index = cells_.take();
@@ -69,6 +69,22 @@ void Tiers::keep_state(Node& node, int slot) {
     node.state().host = std::move(bytes);
     host_used_ += sizes_[kState];
   }
+}
+
+std::optional<Item> Tiers::worst_in_cells() {
+  survey();
+  const std::vector<Item> held = ranked(
+      tree_, [](const Item& each) { return each.part == kState && each.copies().on_device(); });
+  return held.empty() ? std::nullopt : std::optional(held.front());
+}
+
+bool Tiers::crowded() const {
+  return cells_.available() < std::min(kSpareCells, cells_.size() / 4) && sizes_[kState] > 0 &&
+         sizes_[kState] <= plan_.host_bytes;
+}
+
+void Tiers::free_cell() {
+  if (const std::optional<Item> worst = worst_in_cells(); worst && crowded()) demote(*worst);
 }
 
 void Tiers::share(std::span<Node* const> path, std::vector<int32_t>& pages) {
@@ -102,11 +118,18 @@ void Tiers::trim() {
   if (pool_.idle() > plan_.idle_pages) free_pages(pool_.free() + pool_.idle() - plan_.idle_pages);
 }
 
-void Tiers::promote(Node& node, const std::byte* otherwise) {
-  const Bytes held = drop_from_host({&node, kPage});
-  const int32_t page = pool_.take_to_keep();
-  round_.restore_page(page, {held ? held.get() : otherwise, sizes_[kPage]});
-  node.page().device = page;
+void Tiers::promote(std::span<Node* const> nodes, std::span<Bytes> contents, const Node& target) {
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (!contents[i]) contents[i] = drop_from_host({nodes[i], kPage});
+    nodes[i]->page().incoming = true;
+  }
+  if (pool_.free() < std::ssize(nodes)) free_pages(static_cast<int>(nodes.size()), &target);
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    Copies& page = nodes[i]->page();
+    page.device = pool_.take_to_keep();
+    page.incoming = false;
+    round_.restore_page(page.device, {contents[i].get(), sizes_[kPage]});
+  }
 }
 
 Bytes Tiers::copy_of(const Item& item) {

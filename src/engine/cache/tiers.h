@@ -32,12 +32,15 @@ class Tiers {
   // Gives a slot a checkpoint: the one in memory, or else these bytes.
   void restore(Node& node, int slot, const std::byte* otherwise);
 
-  // Frees pages of the pool until so many are free, those that `favourite` needs last.
-  void free_pages(int count, const Node* favourite = nullptr);
   // Keeps the idle pages within their budget.
   void trim();
-  // Brings a page to the device, from the host or else from these bytes. One must be free.
-  void promote(Node& node, const std::byte* otherwise);
+  // Brings pages to the device, each from the host or else from its contents. What they displace
+  // may take their place on the host, and is nothing that `target` needs.
+  void promote(std::span<Node* const> nodes, std::span<Bytes> contents, const Node& target);
+
+  // Few cells are free, and there is a host to take a checkpoint.
+  bool crowded() const;
+  void free_cell();
 
   // Of something in memory.
   Bytes copy_of(const Item& item);
@@ -45,6 +48,9 @@ class Tiers {
   void survey(const Node* favourite = nullptr);
 
  private:
+  // Frees pages of the pool until so many are free, those that `favourite` needs last.
+  void free_pages(int count, const Node* favourite = nullptr);
+  std::optional<Item> worst_in_cells();
   void keep_state(Node& node, int slot);
   void demote(const Item& item);
   Bytes host_room(const Item& item);
