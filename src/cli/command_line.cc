@@ -65,6 +65,19 @@ void check_bench_form(const CLI::App& app, const Settings& settings) {
   }
 }
 
+// Likewise only flags, so that --cache off overrides a file that sets the cache up.
+void check_cache_flags(const CLI::App& app, const Verb& verb, const Settings::Cache& cache) {
+  if (!find_setting("cache", verb.bit)) return;
+  const bool on = cache.on.value_or(verb.bit != kEitherBench);
+  for (const char* flag :
+       {"--cache-memory", "--cache-host-memory", "--cache-dir", "--cache-disk"}) {
+    if (!on && given(app, flag)) fail_usage("{} needs --cache on, but the cache is off", flag);
+  }
+  if (given(app, "--cache-disk") && cache.folder.empty()) {
+    fail_usage("--cache-disk needs --cache-dir");
+  }
+}
+
 void check_draft_rows(const Settings::Draft& draft) {
   if (draft.width + draft.branches <= kMaxTreeRows) return;
   fail_usage("--draft-width {} and --draft-branches {} make {} rows; a lane has at most {}",
@@ -87,6 +100,7 @@ Settings gather_settings(const CLI::App& app, const Verb& verb) {
   if (verb.bit == kEitherEval) {
     check_form(app, "--tasks", !settings.eval.tasks_file.empty(), kEval, kEvalTasks);
   }
+  check_cache_flags(app, verb, settings.cache);
   check_draft_rows(settings.draft);
   settings.model = given(app, "MODEL").value_or("");
   if (!verb.text_argument.empty()) settings.text = given(app, verb.text_argument);

@@ -13,6 +13,7 @@ namespace {
 using tasks::Case;
 
 constexpr int kDefaultReplyTokens = 16384;
+constexpr int kDefaultLanes = 16;
 
 // What a case states wins over the flags. Each has a seed of its own, the same on both sides.
 ChatRequest make_request(const Settings& settings, const Case& task, size_t index) {
@@ -51,7 +52,9 @@ class TaskRun {
       longest = std::max(longest, std::ssize(request.prompt) + request.max_tokens);
     }
     options_.context = static_cast<int>(std::min<int64_t>(longest, limits.context));
-    options_.lanes = static_cast<int>(std::min<size_t>(side.settings.eval.lanes, cases.size()));
+    const std::vector<int>& lanes = side.settings.eval.lanes;
+    options_.lanes = static_cast<int>(
+        std::min<size_t>(lanes.empty() ? kDefaultLanes : std::ranges::max(lanes), cases.size()));
     options_.tokens = model_.tokenizer().size();
     options_.draft = {};
   }

@@ -10,9 +10,11 @@ void log_outcome(const RunReport& report) {
   const ReplyEnd& end = report.end;
   const std::string drafts =
       end.drafted == 0 ? "" : fmt::format(" ({} of {} drafts accepted)", end.accepted, end.drafted);
-  log::info("read {} tokens at {:.1f} tok/s, wrote {} at {:.1f} tok/s{}, seed {}",
-            report.tokens_read, report.prefill_rate(), report.draws.size(), report.decode_rate(),
-            drafts, end.seed);
+  const std::string cached =
+      end.cache.reused == 0 ? "" : fmt::format(" (after {} from the cache)", end.cache.reused);
+  log::info("read {} tokens at {:.1f} tok/s{}, wrote {} at {:.1f} tok/s{}, seed {}",
+            report.tokens_read, report.prefill_rate(), cached, report.draws.size(),
+            report.decode_rate(), drafts, end.seed);
 }
 
 }  // namespace
@@ -47,18 +49,19 @@ RunReport Generation::finish(Interrupts& interrupts) {
 }
 
 ReplyEvents Generation::events() {
-  return {.on_prompt_progress = [this](int tokens_read) { on_prompt_progress(tokens_read); },
+  return {.on_start = [this](const CacheUse& cache) { reused_ = cache.reused; },
+          .on_prompt_progress = [this](int position) { on_prompt_progress(position); },
           .on_token = [this](const Draw& draw, std::string_view) { on_token(draw); },
           .on_reasoning = [this](std::string_view text) { on_reasoning(text); },
           .on_answer = [this](std::string_view text) { on_answer(text); },
           .on_end = [this](const ReplyEnd& end) { report_.end = end; }};
 }
 
-void Generation::on_prompt_progress(int tokens_read) {
-  report_.tokens_read = tokens_read;
+void Generation::on_prompt_progress(int position) {
+  report_.tokens_read = position - reused_;
   report_.prefill_seconds = watch_.seconds();
   if (report_.prefill_seconds > 0.5) {
-    status_.show_bar(tokens_read, report_.prompt.size(), "reading the prompt");
+    status_.show_bar(report_.tokens_read, report_.prompt.size() - reused_, "reading the prompt");
   }
 }
 

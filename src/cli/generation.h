@@ -22,7 +22,7 @@ class Generation {
 
  private:
   ReplyEvents events();
-  void on_prompt_progress(int tokens_read);
+  void on_prompt_progress(int position);
   void on_token(const Draw& draw);
   void on_reasoning(std::string_view text);
   void on_answer(std::string_view text);
@@ -34,6 +34,7 @@ class Generation {
   const bool shows_thinking_;
   const bool to_terminal_ = is_terminal(Stream::kOutput);
   bool thinking_ = false;
+  int reused_ = 0;  // tokens of the prompt
   StatusLine status_;
   Stopwatch watch_;
   RunReport report_;

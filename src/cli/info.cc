@@ -2,7 +2,7 @@
 #include <functional>
 
 #include "base/units.h"
-#include "cli/loading.h"
+#include "cli/caching.h"
 #include "cli/reports.h"
 #include "cli/terminal.h"
 #include "cli/verbs.h"
@@ -42,6 +42,14 @@ std::vector<WidenedGroup> group_widened(const Checkpoint& checkpoint) {
   }
   std::ranges::sort(groups, std::greater{}, &WidenedGroup::added_bytes);
   return groups;
+}
+
+// What the terminal chat would add. It is not made: to open its folder would trim that.
+CacheSetup planned_cache(const Settings& settings, const ModelFiles& files, const Device& device,
+                         EngineOptions options) {
+  if (!settings.cache.on.value_or(true)) return {};
+  add_cache(settings, files, device, options);
+  return {plan_memory(device, *files.checkpoint, options).cache, options.cache};
 }
 
 std::string format_count(int64_t count) {
@@ -121,7 +129,9 @@ void print_report(const InfoReport& report) {
 Exit info(const Settings& settings) {
   const std::unique_ptr<Device> device = open_device(settings);
   const ModelFiles files(settings);
-  const LoadedEngine loaded(settings, *device, *files.checkpoint, engine_options(settings, files));
+  const EngineOptions options = engine_options(settings, files);
+  const CacheSetup cache = planned_cache(settings, files, *device, options);
+  const LoadedEngine loaded(settings, *device, *files.checkpoint, options);
   const Model& model = loaded.engine->model();
 
   InfoReport report{.setup = Setup(settings, files, *device, loaded),
@@ -130,6 +140,7 @@ Exit info(const Settings& settings) {
                     .widened = group_widened(*files.checkpoint),
                     .ops = model.routes(),
                     .routes = device->routes()};
+  report.setup.cache = cache;
   if (const Drafter* drafter = loaded.engine->drafter()) report.drafter_ops = drafter->routes();
   for (const TensorGroup& group : report.tensor_types) report.parameters += group.values;
   if (settings.json) {

@@ -10,6 +10,7 @@
 #include "base/letter_case.h"
 #include "base/units.h"
 #include "cli/terminal.h"
+#include "formats/json_settings.h"
 #include "formats/model_file.h"
 #include "hub/hub.h"
 #include "models/drafter.h"
@@ -136,6 +137,32 @@ fs::path locate_model(const Settings& settings, const std::string& model,
   }
 }
 
+std::set<fs::path> files_of(const fs::path& path, const Checkpoint& checkpoint) {
+  const bool gguf = !fs::is_directory(path) && !has_extension(path, ".safetensors");
+  if (gguf && checkpoint.metadata().integer("split.count", 1) <= 1) return {path};
+
+  const std::string name = path.filename().string();
+  const std::string stem = name.substr(0, name.size() - std::strlen("00001-of-00002.gguf"));
+  const fs::path folder = fs::is_directory(path) ? path : fs::absolute(path).parent_path();
+  std::set<fs::path> files;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const fs::path& file = entry.path();
+    const std::string other = file.filename().string();
+    const bool part = gguf ? other.size() == name.size() && other.starts_with(stem)
+                           : has_extension(file, ".safetensors") || has_extension(file, ".json");
+    if (part) files.insert(file);
+  }
+  // An index may name shards in a folder below, or with another extension.
+  const fs::path index = folder / "model.safetensors.index.json";
+  if (files.contains(index) && !files.contains(folder / "model.safetensors")) {
+    const Metadata shards = section(read_json_settings(index), "weight_map");
+    for (const auto& [tensor, value] : shards.values()) {
+      files.insert(folder / fs::path(shards.string(tensor)).lexically_normal());
+    }
+  }
+  return files;
+}
+
 ModelFiles::ModelFiles(const Settings& settings)
     : path(locate_model(settings, settings.model)),
       checkpoint(Checkpoint::open(path, {.quant = settings.quant, .threads = settings.threads})) {
@@ -152,21 +179,15 @@ ModelFiles::ModelFiles(const Settings& settings)
 }
 
 size_t ModelFiles::file_bytes() const {
-  const bool gguf = !fs::is_directory(path) && !has_extension(path, ".safetensors");
-  if (gguf && checkpoint->metadata().integer("split.count", 1) <= 1) return fs::file_size(path);
-
-  const std::string name = path.filename().string();
-  const std::string stem = name.substr(0, name.size() - std::strlen("00001-of-00002.gguf"));
-  const fs::path folder = fs::is_directory(path) ? path : fs::absolute(path).parent_path();
   size_t bytes = 0;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    const fs::path& file = entry.path();
-    const std::string other = file.filename().string();
-    const bool part = gguf ? other.size() == name.size() && other.starts_with(stem)
-                           : has_extension(file, ".safetensors");
-    if (part) bytes += fs::file_size(file);
+  for (const fs::path& file : files_of(path, *checkpoint)) {
+    if (!has_extension(file, ".json")) bytes += fs::file_size(file);
   }
   return bytes;
+}
+
+bool uses_gpu(const Settings& settings) {
+  return settings.device != DeviceKind::kCpu && !cuda::why_unavailable();
 }
 
 std::unique_ptr<Device> open_device(const Settings& settings) {
@@ -203,7 +224,7 @@ EngineOptions engine_options(const Settings& settings, const ModelFiles& files) 
 
 LoadedEngine::LoadedEngine(const Settings& settings, Device& device, const Checkpoint& checkpoint,
                            const EngineOptions& options)
-    : draft(options.draft) {
+    : draft(options.draft), cache(options.cache) {
   const Stopwatch watch;
   StatusLine status(settings);
   status.show(fmt::format("loading on {}", device.name()));

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -23,6 +24,10 @@ std::filesystem::path download_model(const Settings& settings, const std::string
 std::filesystem::path locate_model(const Settings& settings, const std::string& model,
                                    std::string_view preferred_quant = {});
 
+// Those that a checkpoint was opened from: all its parts, and a folder's JSON files.
+std::set<std::filesystem::path> files_of(const std::filesystem::path& path,
+                                         const Checkpoint& checkpoint);
+
 // A model and its drafter, whose headers are read, and none of their weights.
 struct ModelFiles {
   explicit ModelFiles(const Settings& settings);
@@ -36,6 +41,8 @@ struct ModelFiles {
   std::filesystem::path drafter_path;
   std::unique_ptr<Checkpoint> drafter;
 };
+
+bool uses_gpu(const Settings& settings);
 
 // Warns of each setting that the device cannot honour.
 std::unique_ptr<Device> open_device(const Settings& settings);
@@ -52,6 +59,7 @@ struct LoadedEngine {
 
   std::unique_ptr<Engine> engine;
   DraftOptions draft;  // with the kind that the engine came to
+  CacheOptions cache;
   double load_seconds = 0;
 };
 

@@ -1,11 +1,16 @@
 #include "cli/reports.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/units.h"
 #include "cli/terminal.h"
 
 namespace lockstep::cli {
+
+const char* tier_name(CacheTier tier) {
+  return std::array{"device", "host", "disk"}[static_cast<size_t>(tier)];
+}
 
 double RunReport::prefill_rate() const {
   return tokens_read > 0 ? tokens_read / prefill_seconds : 0;
@@ -48,6 +53,20 @@ std::string DrafterSetup::text() const {
   return line;
 }
 
+std::string CacheSetup::text() const {
+  if (!plan.on) return "off";
+  const std::string cells = plan.checkpoint_bytes == 0
+                                ? ""
+                                : fmt::format("{} checkpoints of {} and ", plan.cells,
+                                              format_bytes(plan.checkpoint_bytes));
+  const std::string disk =
+      options.folder.empty()
+          ? "no disk"
+          : fmt::format("disk {} in {}", format_bytes(options.disk_bytes), options.folder);
+  return fmt::format("device {}up to {} tokens, host {}, {}", cells,
+                     int64_t{plan.idle_pages} * kPageTokens, format_bytes(plan.host_bytes), disk);
+}
+
 Numerics::Numerics(const Settings& settings, const Device& device)
     : kv(std::ranges::find(kKvNames, settings.kv, &std::pair<std::string_view, KvFormat>::second)
              ->first),
@@ -67,7 +86,8 @@ Setup::Setup(const Settings& settings, const ModelFiles& files, const Device& lo
       used_bytes(loaded_on.used_memory()),
       numerics(settings, loaded_on),
       plan(loaded.engine->plan()),
-      drafter(settings, files, loaded_on, loaded) {}
+      drafter(settings, files, loaded_on, loaded),
+      cache{plan.cache, loaded.cache} {}
 
 std::vector<std::vector<std::string>> setup_table(const Setup& setup) {
   const MemoryPlan& plan = setup.plan;
@@ -78,9 +98,10 @@ std::vector<std::vector<std::string>> setup_table(const Setup& setup) {
                                plan.capacity.slots, plan.capacity.rows, setup.numerics.text())},
           {"memory", fmt::format("{} = weights {} + state {} + KV {} + working {}",
                                  format_bytes(plan.total_bytes()), format_bytes(plan.weight_bytes),
-                                 format_bytes(plan.state_bytes), format_bytes(plan.kv_bytes),
+                                 format_bytes(setup.state_bytes()), format_bytes(plan.kv_bytes),
                                  format_bytes(plan.working_bytes))},
-          {"drafter", setup.drafter.text()}};
+          {"drafter", setup.drafter.text()},
+          {"cache", setup.cache.text()}};
 }
 
 void print_setup(const Setup& setup) { print_table(setup_table(setup), "<<"); }

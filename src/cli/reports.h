@@ -29,7 +29,7 @@ struct RunReport {
   ReplyEnd end;
 
   double load_seconds = 0;
-  int tokens_read = 0;         // of the prompt
+  int tokens_read = 0;         // of the prompt, without those from the cache
   double prefill_seconds = 0;  // up to the first token
   double decode_seconds = 0;   // from it to the last
 
@@ -55,6 +55,14 @@ struct DrafterSetup {
   size_t kv_bytes = 0;
 };
 
+struct CacheSetup {
+  // In one line.
+  std::string text() const;
+
+  CachePlan plan;
+  CacheOptions options;
+};
+
 // The settings that change a model's results, as they came out on a device.
 struct Numerics {
   Numerics(const Settings& settings, const Device& device);
@@ -72,6 +80,9 @@ struct Setup {
   Setup(const Settings& settings, const ModelFiles& files, const Device& loaded_on,
         const LoadedEngine& loaded);
 
+  // Of the lanes, and of the cache's checkpoints on the device.
+  size_t state_bytes() const { return plan.state_bytes + plan.cache.bytes(); }
+
   std::string path;
   size_t file_bytes;
   double load_seconds;
@@ -80,6 +91,7 @@ struct Setup {
   Numerics numerics;
   MemoryPlan plan;
   DrafterSetup drafter;
+  CacheSetup cache;
 };
 
 struct TensorGroup {
@@ -143,10 +155,31 @@ struct BenchResult : BenchCase {
   std::optional<std::string> lane_0_digest;
 };
 
+// The first token of a conversation's next turn.
+struct TurnResult {
+  int length = 0;  // new tokens
+  int depth = 0;
+  bool restart = false;
+  std::vector<double> samples;  // seconds, of each timed run
+  // Of the median run.
+  double seconds = 0;
+  CacheReport cache;
+};
+
 struct BenchReport {
   Setup setup;
   double bandwidth = 0;  // bytes a second
   std::vector<BenchResult> results;
+  std::vector<TurnResult> turns;
+  std::string schema_file;  // empty if the replies were free
+};
+
+// What the cache did for the requests of a check.
+struct CacheHits {
+  CacheTier tier = CacheTier::kDevice;  // that was to serve
+  int wanted = 0;                       // requests
+  int hits = 0;                         // of those, the ones that it served
+  int reused_tokens = 0;
 };
 
 struct CheckResult {
@@ -154,6 +187,7 @@ struct CheckResult {
   bool drafts = false;
   int drafted = 0;
   int accepted = 0;
+  std::optional<CacheHits> cache;
   std::optional<Difference> difference;
 
   // No reply went on from a draft, which is where most could go wrong.
@@ -192,6 +226,8 @@ struct EvalReport {
   Quality quality;
   double seconds = 0;
 };
+
+const char* tier_name(CacheTier tier);
 
 // The lines that `info`, `bench` and `serve` begin with: each a name and its text.
 std::vector<std::vector<std::string>> setup_table(const Setup& setup);

@@ -49,6 +49,27 @@ Json op_object(const OpRoute& op) {
   return {{"op", op.op}, {"route", op.route}, {"count", op.count}};
 }
 
+Json cache_plan_object(const CacheSetup& cache) {
+  const CachePlan& plan = cache.plan;
+  if (!plan.on) return nullptr;
+  return {{"checkpoint_bytes", plan.checkpoint_bytes},
+          {"cells", plan.cells},
+          {"idle_tokens", int64_t{plan.idle_pages} * kPageTokens},
+          {"host_bytes", plan.host_bytes},
+          {"folder", path_or_null(cache.options.folder)},
+          {"disk_bytes", cache.options.disk_bytes}};
+}
+
+Json cache_use_object(const CacheUse& use, size_t prompt_tokens) {
+  const bool differs = use.matched > 0 && std::cmp_less(use.matched, prompt_tokens);
+  return {{"reused_tokens", use.reused},
+          {"matched_tokens", use.matched},
+          {"evicted_tokens", use.evicted},
+          {"tier", use.reused > 0 ? Json(tier_name(use.tier)) : Json()},
+          {"first_difference",
+           differs ? Json{{"token", use.matched}, {"message", or_null(use.message)}} : Json()}};
+}
+
 Json setup_object(const Setup& setup) {
   const MemoryPlan& plan = setup.plan;
   return {{"version", LOCKSTEP_VERSION},
@@ -65,11 +86,12 @@ Json setup_object(const Setup& setup) {
             {"prefill_activations", setup.numerics.prefill_activations},
             {"attention_sidecar", path_or_null(setup.numerics.attention_sidecar)},
             {"weight_bytes", plan.weight_bytes},
-            {"state_bytes", plan.state_bytes},
+            {"state_bytes", setup.state_bytes()},
             {"kv_bytes", plan.kv_bytes},
             {"working_bytes", plan.working_bytes},
             {"total_bytes", plan.total_bytes()}}},
-          {"drafter", drafter_object(setup.drafter)}};
+          {"drafter", drafter_object(setup.drafter)},
+          {"cache", cache_plan_object(setup.cache)}};
 }
 
 Json sizes_object(const ModelConfig& config) {
@@ -207,6 +229,7 @@ void print_json(const RunReport& report) {
               {"rounds", report.end.rounds},
               {"drafted_tokens", report.end.drafted},
               {"accepted_tokens", report.end.accepted},
+              {"cache", cache_use_object(report.end.cache, report.prompt.size())},
               {"timings",
                {{"load_seconds", report.load_seconds},
                 {"prefill_seconds", report.prefill_seconds},

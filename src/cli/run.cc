@@ -1,8 +1,11 @@
+#include <atomic>
+#include <future>
+
 #include "chat/chat_model.h"
+#include "cli/caching.h"
 #include "cli/generation.h"
 #include "cli/input.h"
 #include "cli/line_editor.h"
-#include "cli/loading.h"
 #include "cli/values.h"
 #include "cli/verbs.h"
 
@@ -37,6 +40,19 @@ std::optional<std::string> read_schema(const Settings& settings) {
   return read_text_file(*settings.schema_file, kMostBytes);
 }
 
+// While the user types, another thread has the engine, and does the cache's chores.
+std::optional<std::string> await_message(LineEditor& editor, Interrupts& interrupts,
+                                         Engine& engine) {
+  std::atomic<bool> typed = false;
+  std::future<void> chores = std::async(std::launch::async, [&] {
+    while (!typed && engine.has_chores()) engine.step();
+  });
+  std::optional<std::string> message = editor.read(interrupts);
+  typed = true;
+  chores.get();
+  return message;
+}
+
 // What `run` needs before it loads the weights.
 class Session {
  public:
@@ -62,21 +78,23 @@ class Session {
     const int context = settings_.context > 0 ? settings_.context : config_.context;
     check_request(prepared.request, {.context = context, .vocabulary = config_.vocabulary});
 
-    const LoadedEngine loaded = load();
+    const LoadedEngine loaded = load(!settings_.cache.folder.empty());
     Interrupts interrupts;
     RunReport report = Generation(settings_, *loaded.engine, model_, prepared).finish(interrupts);
     report.load_seconds = loaded.load_seconds;
     if (settings_.json) print_json(report);
+    loaded.engine->flush_cache();
     return report.end.reason == FinishReason::kCancelled ? Exit::kInterrupted : Exit::kSuccess;
   }
 
   void chat() const {
-    const LoadedEngine loaded = load();
+    const LoadedEngine loaded = load(true);
+    Engine& engine = *loaded.engine;
     log::info("{}", kChatHelp);
     Conversation conversation = new_conversation();
     Interrupts interrupts;
     LineEditor editor;
-    while (const std::optional<std::string> message = editor.read(interrupts)) {
+    while (const std::optional<std::string> message = await_message(editor, interrupts, engine)) {
       const std::string word = lower_case(trimmed(*message));
       if (word == "/exit") break;
       if (word == "/clear") {
@@ -84,9 +102,10 @@ class Session {
       } else if (word.starts_with('/') && word.find_first_of("/ \n", 1) == std::string::npos) {
         log::error("{} is not a command: {}", word, kChatHelp);
       } else if (!word.empty()) {
-        take_turn(*loaded.engine, conversation, *message, interrupts);
+        take_turn(engine, conversation, *message, interrupts);
       }
     }
+    engine.flush_cache();
   }
 
  private:
@@ -121,11 +140,16 @@ class Session {
     return prepare(std::move(conversation));
   }
 
-  LoadedEngine load() const {
+  // With `reuses`, a later prompt could gain from the cache.
+  LoadedEngine load(bool reuses) const {
     EngineOptions options = engine_options(settings_, files_);
     options.tokens = model_.tokenizer().size();
+    if (reuses && settings_.cache.on.value_or(true))
+      add_cache(settings_, files_, *device_, options);
     LoadedEngine loaded(settings_, *device_, *files_.checkpoint, options);
-    log::info("drafter: {}", DrafterSetup(settings_, files_, *device_, loaded).text());
+    const Setup setup(settings_, files_, *device_, loaded);
+    log::info("drafter: {}", setup.drafter.text());
+    if (options.cache.on) log::info("cache: {}", setup.cache.text());
     return loaded;
   }
 

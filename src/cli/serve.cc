@@ -4,9 +4,8 @@
 #include <cstdlib>
 
 #include "backends/cpu/memory.h"
-#include "backends/cuda/device.h"
 #include "base/units.h"
-#include "cli/loading.h"
+#include "cli/caching.h"
 #include "cli/reports.h"
 #include "cli/verbs.h"
 #include "server/server.h"
@@ -49,14 +48,15 @@ server::HttpServer::Options http_options(const Settings::Serve& serve) {
 }
 
 EngineOptions serving_options(const Settings& settings, const ModelFiles& files,
-                              const ChatModel& chat) {
-  const bool gpu = settings.device != DeviceKind::kCpu && !cuda::why_unavailable();
+                              const Device& device, const ChatModel& chat) {
+  const bool gpu = uses_gpu(settings);
   EngineOptions options = engine_options(settings, files);
   options.lanes = settings.serve.lanes.value_or(gpu ? 16 : 4);
   options.kv_memory = settings.serve.kv_memory;
   options.swap_memory = settings.serve.swap_memory.value_or(gpu ? cpu::available_memory() / 4 : 0);
   if (settings.prefill_chunk == 0) options.pause_seconds = 0.2;
   options.tokens = chat.tokenizer().size();
+  if (settings.cache.on.value_or(true)) add_cache(settings, files, device, options);
   return options;
 }
 
@@ -93,7 +93,7 @@ Exit serve(const Settings& settings) {
   const ModelFiles files(settings);
   const ChatModel chat(*files.checkpoint);
   const LoadedEngine loaded(settings, *device, *files.checkpoint,
-                            serving_options(settings, files, chat));
+                            serving_options(settings, files, *device, chat));
   log_plan(Setup(settings, files, *device, loaded));
 
   server::ServerOptions options;

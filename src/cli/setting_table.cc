@@ -27,42 +27,47 @@ T read(const ValueKind<T>& kind, std::string_view text, std::string_view source)
 }
 
 template <class Member>
-Member& member_of(Settings& settings, Member Settings::* member) {
+Member& member_of(Settings& settings, Member Settings::*member) {
   return settings.*member;
 }
 
 template <class Member>
-Member& member_of(Settings& settings, Member Settings::Draft::* member) {
+Member& member_of(Settings& settings, Member Settings::Draft::*member) {
   return settings.draft.*member;
 }
 
 template <class Member>
-Member& member_of(Settings& settings, Member Settings::Bench::* member) {
+Member& member_of(Settings& settings, Member Settings::Cache::*member) {
+  return settings.cache.*member;
+}
+
+template <class Member>
+Member& member_of(Settings& settings, Member Settings::Bench::*member) {
   return settings.bench.*member;
 }
 
 template <class Member>
-Member& member_of(Settings& settings, Member Settings::Eval::* member) {
+Member& member_of(Settings& settings, Member Settings::Eval::*member) {
   return settings.eval.*member;
 }
 
 template <class Member>
-Member& member_of(Settings& settings, Member Settings::Reference::* member) {
+Member& member_of(Settings& settings, Member Settings::Reference::*member) {
   return settings.reference.*member;
 }
 
 template <class Member>
-Member& member_of(Settings& settings, Member Settings::Quantize::* member) {
+Member& member_of(Settings& settings, Member Settings::Quantize::*member) {
   return settings.quantize.*member;
 }
 
 template <class Member>
-Member& member_of(Settings& settings, Member Settings::Serve::* member) {
+Member& member_of(Settings& settings, Member Settings::Serve::*member) {
   return settings.serve.*member;
 }
 
 template <class Member>
-Member& member_of(Settings& settings, Member SamplingOverrides::* member) {
+Member& member_of(Settings& settings, Member SamplingOverrides::*member) {
   return settings.sampling.*member;
 }
 
@@ -127,6 +132,7 @@ std::vector<Setting> make_table() {
   using S = Settings;
   constexpr unsigned kGenerators = kRun | kServe | kBench | kInfo | kVerify;
   constexpr unsigned kLoaders = kGenerators | kEitherEval;
+  constexpr unsigned kCachers = kRun | kServe | kInfo;
   constexpr unsigned kAskers = kRun | kEvalTasks;
   const auto devices = choice<DeviceKind>(
       {{"auto", DeviceKind::kAuto}, {"cpu", DeviceKind::kCpu}, {"cuda", DeviceKind::kCuda}});
@@ -206,8 +212,8 @@ std::vector<Setting> make_table() {
        "The most windows; 0 is all (default: all, or 8GiB of a reference's logits)"},
       {"tasks", kEvalTasks, one(&S::Eval::tasks_file, file_name()),
        "Score the replies to these JSON Lines cases, not a text; - is standard input"},
-      {"lanes", kEvalTasks, one(&S::Eval::lanes, whole_number(1, kMaxLanes)),
-       "Cases that run together (default: 16)"},
+      {"lanes", kEvalTasks, listed(&S::Eval::lanes, whole_number(1, kMaxLanes)),
+       "Cases that run together; of a list, the largest counts (default: 16)"},
       {"significance", kEvalTasks, one(&S::Eval::significance, real_number(0, 1)),
        "The level at which a loss of cases gives exit code 3 (default: 0.05)"},
       {"reference", kEitherEval, one(&S::Reference::model, model_name()),
@@ -296,6 +302,17 @@ std::vector<Setting> make_table() {
        "Quantise a 16-bit drafter while loading (default: q8_0)"},
       {"force-accepted", kBench | kVerify, one(&S::Draft::forced, whole_number(0, kMaxDrafts)),
        "Accept N guesses in each round, right or wrong: the text is then not the model's"},
+
+      {"cache", kCachers, one(&S::Cache::on, on_or_off()),
+       "Read a prompt's known beginning only once, which changes no token (default: on)"},
+      {"cache-memory", kCachers, one(&S::Cache::memory, byte_size_or_zero()),
+       "The device's memory for the cache (default: a share of what is spare)"},
+      {"cache-host-memory", kCachers, one(&S::Cache::host_memory, byte_size_or_zero()),
+       "Host memory for the cache (default: an eighth with a GPU, up to 16GiB; else 0)"},
+      {"cache-dir", kCachers, one(&S::Cache::folder, folder_name()),
+       "Keep the cache in this folder too, so that it survives a restart (default: none)"},
+      {"cache-disk", kCachers, one(&S::Cache::disk, byte_size()),
+       "The most that --cache-dir may hold (default: 32GiB)"},
 
       {"json", kRun | kEitherBench | kInfo | kVerify | kEitherEval | kQuantize | kTokenize,
        toggle(&S::json), "Print the result as one JSON object"},

@@ -61,6 +61,14 @@ struct Settings {
     std::optional<int> forced;
   } draft;
 
+  struct Cache {
+    std::optional<bool> on;             // on, but off for `bench`
+    std::optional<size_t> memory;       // absent is the engine's choice
+    std::optional<size_t> host_memory;  // it has a default for each kind of device
+    std::string folder;
+    size_t disk = size_t{32} << 30;
+  } cache;
+
   std::optional<std::string> prompt_file;
   bool raw = false;
   std::optional<std::string> system;
@@ -78,6 +86,7 @@ struct Settings {
   struct Bench {
     std::optional<std::vector<int>> prefill;  // its default depends on `url`
     std::vector<int> decode{128};
+    std::vector<int> turn;
     std::vector<int> depth{0};
     std::vector<int> lanes{1};
     int repeat = 3;
@@ -91,7 +100,7 @@ struct Settings {
     std::optional<int> windows;  // zero is all; the default depends on the reference
     int scored = 0;              // zero is the second half of a window
     std::string tasks_file;      // empty to score a text
-    int lanes = 16;
+    std::vector<int> lanes;      // a list, as for `bench`, of which the largest counts
     float significance = 0.05F;
   } eval;
 

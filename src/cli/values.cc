@@ -161,6 +161,8 @@ ValueKind<std::string> file_name() {
           [](std::string_view text) { return text_if(!text.empty(), text); }};
 }
 
+ValueKind<std::string> folder_name() { return {"FOLDER", "a folder's name", file_name().parse}; }
+
 ValueKind<std::string> model_name() {
   return {"MODEL", "a model's path or name", file_name().parse};
 }

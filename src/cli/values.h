@@ -38,6 +38,7 @@ ValueKind<int> draft_width();
 ValueKind<std::string> any_text();
 ValueKind<std::string> some_text();
 ValueKind<std::string> file_name();
+ValueKind<std::string> folder_name();
 ValueKind<std::string> model_name();
 // In lower case.
 ValueKind<std::string> identifier();
