@@ -150,7 +150,7 @@ PreparedRequest ChatModel::prepare(const ChatRequest& request) const {
   prepared.request.max_tokens = request.max_tokens.value_or(std::numeric_limits<int>::max());
   if (!request.ignore_eos) prepared.request.stop_tokens = stop_tokens_;
   prepared.request.score_prompt = request.score_prompt;
-  Prompt prompt = prompt_for(request);
+  Prompt prompt = prompt_for(request, request.cache_scope);
   prepared.request.prompt = std::move(prompt.tokens);
   prepared.text = std::move(prompt.text);
   prepared.reasoning = prompt.reasoning;
@@ -172,13 +172,14 @@ PreparedRequest ChatModel::prepare(const ChatRequest& request) const {
 }
 
 std::vector<Token> ChatModel::prompt_tokens(const ChatRequest& request) const {
-  return prompt_for(request).tokens;
+  return prompt_for(request, std::nullopt).tokens;
 }
 
-Prompt ChatModel::prompt_for(const ChatRequest& request) const {
+Prompt ChatModel::prompt_for(const ChatRequest& request,
+                             std::optional<std::string_view> scope) const {
   if (const auto* conversation = std::get_if<Conversation>(&request.prompt)) {
     check_demands(*conversation);
-    return template_->render(*conversation);
+    return template_->render(*conversation, scope);
   }
   Prompt prompt;
   if (const auto* raw = std::get_if<RawText>(&request.prompt)) {

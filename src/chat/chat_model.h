@@ -43,14 +43,14 @@ class ChatModel {
   // Fails, naming what is wrong with the request. The engine checks the ranges of numbers. This
   // object must outlive the request, whose guide uses it.
   PreparedRequest prepare(const ChatRequest& request) const;
-  // The prompt that prepare() would give. It compiles no grammar.
+  // The prompt that prepare() would give. It compiles no grammar and uses no cache.
   std::vector<Token> prompt_tokens(const ChatRequest& request) const;
 
   // What to submit with prepared.request. This object must outlive it.
   std::shared_ptr<Listener> listener(const PreparedRequest& prepared, ReplyEvents events) const;
 
  private:
-  Prompt prompt_for(const ChatRequest& request) const;
+  Prompt prompt_for(const ChatRequest& request, std::optional<std::string_view> scope) const;
 
   Tokenizer tokenizer_;
   std::unique_ptr<const PromptTemplate> template_;

@@ -153,8 +153,9 @@ class Surveyor {
     const bool client_keeps = std::any_of(question, shown_.rend(), reasoned) ||
                               std::none_of(shown_.rbegin(), question, reasoned);
     if (template_keeps && client_keeps) return 0;
+    const int parting = tokens_before(tag);
     const auto reply =
-        std::ranges::upper_bound(chain, blocks_.end(), tokens_before(tag), {}, &Block::end);
+        std::find_if(chain, blocks_.end(), [&](const Block& block) { return block.end > parting; });
     return reply[-1].end;
   }
 

@@ -179,7 +179,8 @@ std::string PromptTemplate::named_token(const std::string& name) const {
   return found == named_tokens_.end() ? "" : found->second;
 }
 
-Prompt PromptTemplate::render(const Conversation& conversation) const {
+Prompt PromptTemplate::render(const Conversation& conversation,
+                              std::optional<std::string_view> scope) const {
   check_messages(conversation);
   const bool may_call = conversation.tool_choice.mode != ToolChoice::Mode::kNone;
   if (usable() && may_call && !conversation.tools.empty()) check_tools(habits_);
@@ -200,9 +201,10 @@ Prompt PromptTemplate::render(const Conversation& conversation) const {
     reasoning = append_reply_start(rendered, reasoning, start, static_cast<int>(shown.size()));
     shown.push_back({start, {{history.size(), 0}}});
   }
-  Encoding encoding = tokenizer_.encode(rendered.text, [&](size_t begin, size_t end) {
+  const auto from_template = [&](size_t begin, size_t end) {
     return !covers(rendered.from_data, begin) && !covers(rendered.from_data, end - 1);
-  });
+  };
+  Encoding encoding = tokenizer_.encode(rendered.text, from_template, scope);
   PromptLayout layout = lay_out(conversation.messages, shown, rendered, encoding, tokenizer_);
   return {std::move(rendered.text), std::move(encoding.tokens), reasoning, std::move(start.content),
           std::move(layout)};

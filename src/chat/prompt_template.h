@@ -37,7 +37,8 @@ class PromptTemplate {
 
   // Ends with the opening of the assistant's turn, and then the message to continue, if any. A
   // control spelling is a token only if the template wrote both its first byte and its last.
-  Prompt render(const Conversation& conversation) const;
+  // `scope` is the one of Tokenizer::encode().
+  Prompt render(const Conversation& conversation, std::optional<std::string_view> scope) const;
 
  private:
   jinja::Rendered apply(const nlohmann::ordered_json& data) const;

@@ -3,9 +3,8 @@
 #include <algorithm>
 #include <bit>
 #include <functional>
-#include <numeric>
+#include <random>
 #include <string>
-#include <tuple>
 
 #include "base/error.h"
 #include "formats/model_file.h"
@@ -14,7 +13,7 @@ namespace lockstep {
 namespace {
 
 constexpr Token kNoToken = -1;
-constexpr size_t kMaxSlots = 8192;
+constexpr size_t kMaxSlots = 32768;
 
 using TokenIndex = std::unordered_map<std::string_view, Token>;
 
@@ -93,7 +92,8 @@ class Bpe::Word {
   std::vector<uint64_t> heap_;  // rank, then position
 };
 
-Bpe::Bpe(const Vocabulary& vocabulary) : first_merge_(vocabulary.tokens.size() + 1) {
+Bpe::Bpe(const Vocabulary& vocabulary)
+    : merges_(std::bit_ceil(2 * vocabulary.merges.size() + 1)), hash_seed_(std::random_device()()) {
   TokenIndex index = index_by_bytes(vocabulary.tokens);
   const auto is_control = [&](Token token) {
     return token != kNoToken && vocabulary.tokens[token].kind == TokenKind::kControl;
@@ -103,7 +103,6 @@ Bpe::Bpe(const Vocabulary& vocabulary) : first_merge_(vocabulary.tokens.size() +
     byte_tokens_[byte] = is_control(token) ? kNoToken : token;
   }
 
-  merges_.reserve(vocabulary.merges.size());
   for (uint32_t rank = 0; rank < vocabulary.merges.size(); ++rank) {
     const auto& [left, right] = vocabulary.merges[rank];
     const Merge merge = {find_token(index, left), find_token(index, right), rank,
@@ -112,15 +111,9 @@ Bpe::Bpe(const Vocabulary& vocabulary) : first_merge_(vocabulary.tokens.size() +
       fail("the tokenizer's merge of {} and {} needs a token that it does not have", quote(left),
            quote(right));
     }
-    if (is_control(merge.result)) continue;
-    merges_.push_back(merge);
-    ++first_merge_[merge.left + 1];
+    // Of a pair that is listed twice, the later rank counts.
+    if (!is_control(merge.result)) merges_[slot_of(merge.left, merge.right)] = merge;
   }
-  // Of a pair that is listed twice, the later rank counts.
-  std::ranges::sort(merges_, [](const Merge& a, const Merge& b) {
-    return std::tie(a.left, a.right, b.rank) < std::tie(b.left, b.right, a.rank);
-  });
-  std::partial_sum(first_merge_.begin(), first_merge_.end(), first_merge_.begin());
 
   if (vocabulary.whole_words) {
     std::erase_if(index, [&](const auto& entry) { return is_control(entry.second); });
@@ -128,25 +121,29 @@ Bpe::Bpe(const Vocabulary& vocabulary) : first_merge_(vocabulary.tokens.size() +
   }
 }
 
-const Bpe::Merge* Bpe::find_merge(Token left, Token right) const {
-  const Merge* end = merges_.data() + first_merge_[left + 1];
-  const Merge* found =
-      std::ranges::lower_bound(merges_.data() + first_merge_[left], end, right, {}, &Merge::right);
-  return found != end && found->right == right ? found : nullptr;
+size_t Bpe::slot_of(Token left, Token right) const {
+  constexpr uint64_t kOdd = 0x9E3779B97F4A7C15;
+  const uint64_t mixed = ((static_cast<uint64_t>(left) << 32 | right) ^ hash_seed_) * kOdd;
+  for (size_t slot = (mixed ^ mixed >> 32) * kOdd >> 32;; ++slot) {
+    slot &= merges_.size() - 1;
+    const Merge& merge = merges_[slot];
+    if (merge.left == kNoToken || (merge.left == left && merge.right == right)) return slot;
+  }
 }
 
-void Bpe::encode(std::span<const std::string_view> words, std::vector<Token>& out) const {
-  // Words repeat, so each slot remembers where the tokens of its latest word are.
-  struct Seen {
-    std::string_view word;
-    size_t begin = 0;
-    size_t end = 0;
-  };
-  std::vector<Seen> slots(std::bit_ceil(std::min(words.size(), kMaxSlots)));
+const Bpe::Merge* Bpe::find_merge(Token left, Token right) const {
+  const Merge& merge = merges_[slot_of(left, right)];
+  return merge.left == kNoToken ? nullptr : &merge;
+}
+
+Bpe::Memo::Memo(size_t text_bytes) : slots_(std::bit_ceil(std::min(text_bytes / 4, kMaxSlots))) {}
+
+void Bpe::encode(std::span<const std::string_view> words, Memo& memo,
+                 std::vector<Token>& out) const {
   Word merger(*this);
   for (const std::string_view word : words) {
-    Seen& seen = slots[std::hash<std::string_view>()(word) & (slots.size() - 1)];
-    const size_t begin = out.size();
+    Memo::Seen& seen = memo.slots_[std::hash<std::string_view>()(word) & (memo.slots_.size() - 1)];
+    const auto begin = static_cast<uint32_t>(out.size());
     if (seen.word == word) {
       for (size_t i = seen.begin; i < seen.end; ++i) out.push_back(out[i]);
     } else if (const Token whole = find_token(whole_words_, word); whole != kNoToken) {
@@ -154,7 +151,7 @@ void Bpe::encode(std::span<const std::string_view> words, std::vector<Token>& ou
     } else {
       merger.encode(word, out);
     }
-    seen = {word, begin, out.size()};
+    seen = {word, begin, static_cast<uint32_t>(out.size())};
   }
 }
 

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
 
 #include "base/error.h"
 #include "text/bpe.h"
 #include "text/splitter.h"
+#include "text/stretch_cache.h"
 #include "text/utf8.h"
 #include "text/vocabulary.h"
 
@@ -14,6 +16,9 @@ namespace {
 
 // Far more than any context holds. Positions within a word stay in 32 bits even after NFC.
 constexpr size_t kMaxTextBytes = size_t{1} << 26;
+// Room for some thirty conversations of 100,000 tokens.
+constexpr size_t kStretchCacheBytes = size_t{32} << 20;
+constexpr size_t kMinStretchBytes = 128;
 
 // The added tokens, sorted so that those with a common start are neighbours.
 class AddedTokens {
@@ -64,6 +69,13 @@ class AddedTokens {
   std::array<bool, 256> starts_{};
 };
 
+// What lasts while one text is encoded.
+struct Scratch {
+  std::optional<std::string_view> scope;
+  Bpe::Memo memo;
+  std::deque<std::string> composed;  // the stretches that NFC changed, which `memo` points into
+};
+
 // Where a token that starts at text[at] ends. Its bytes may differ from the text's, but NFC neither
 // makes nor removes a space or a newline, so each of those brings the two back into step.
 size_t advance_over(std::string_view bytes, std::string_view text, size_t at) {
@@ -87,13 +99,26 @@ struct Tokenizer::Parts {
         nfc(vocabulary.nfc),
         leading_token(vocabulary.leading_token) {}
 
+  void merge_words(std::string_view text, Scratch& scratch, std::vector<Token>& out) const {
+    std::string_view normal = text;
+    if (nfc) {
+      std::string composed = to_nfc(text);
+      if (composed != text) normal = scratch.composed.emplace_back(std::move(composed));
+    }
+    bpe.encode(splitter.split(normal), scratch.memo, out);
+  }
+
   // The text holds no added token, and starts where `out` ends.
-  void encode_plain(std::string_view text, Encoding& out) const {
-    const std::string normal = nfc ? to_nfc(text) : std::string();
-    bpe.encode(splitter.split(nfc ? normal : text), out.tokens);
+  void encode_plain(std::string_view text, Scratch& scratch, Encoding& out) const {
+    const size_t first = out.tokens.size();
+    const bool cached = scratch.scope && text.size() >= kMinStretchBytes;
+    if (!cached || !stretches.recall(*scratch.scope, text, out.tokens)) {
+      merge_words(text, scratch, out.tokens);
+      if (cached) stretches.keep(*scratch.scope, text, std::span(out.tokens).subspan(first));
+    }
     const size_t start = out.ends.empty() ? 0 : out.ends.back();
     size_t at = 0;
-    for (const Token token : std::span(out.tokens).subspan(out.ends.size())) {
+    for (const Token token : std::span(out.tokens).subspan(first)) {
       at = advance_over(tokens[token].bytes, text, at);
       out.ends.push_back(static_cast<uint32_t>(start + at));
     }
@@ -105,6 +130,7 @@ struct Tokenizer::Parts {
   std::vector<TokenEntry> tokens;  // `added` and `bpe` point into its elements
   bool nfc;
   std::optional<Token> leading_token;
+  mutable StretchCache stretches{kStretchCacheBytes};
 };
 
 Tokenizer::Tokenizer(const Checkpoint& checkpoint)
@@ -117,12 +143,14 @@ std::vector<Token> Tokenizer::encode(std::string_view text, Controls controls) c
       .tokens;
 }
 
-Encoding Tokenizer::encode(std::string_view text, const ControlFilter& is_token) const {
+Encoding Tokenizer::encode(std::string_view text, const ControlFilter& is_token,
+                           std::optional<std::string_view> scope) const {
   if (text.size() > kMaxTextBytes) {
     fail("the text has {} bytes, and the tokenizer takes at most {}", text.size(), kMaxTextBytes);
   }
   require_utf8(text, "the text");
   Encoding out;
+  Scratch scratch = {scope, Bpe::Memo(text.size())};
   size_t plain = 0;
   for (size_t at = 0; at < text.size();) {
     const AddedTokens::Entry* added = parts_->added.match(text, at, is_token);
@@ -130,12 +158,12 @@ Encoding Tokenizer::encode(std::string_view text, const ControlFilter& is_token)
       ++at;
       continue;
     }
-    parts_->encode_plain(text.substr(plain, at - plain), out);
+    parts_->encode_plain(text.substr(plain, at - plain), scratch, out);
     plain = at += added->spelling.size();
     out.tokens.push_back(added->token);
     out.ends.push_back(static_cast<uint32_t>(at));
   }
-  parts_->encode_plain(text.substr(plain), out);
+  parts_->encode_plain(text.substr(plain), scratch, out);
   return out;
 }
 

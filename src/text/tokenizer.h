@@ -40,7 +40,10 @@ class Tokenizer {
 
   // These fail unless the text is UTF-8. They do not add leading_token().
   std::vector<Token> encode(std::string_view text, Controls controls) const;
-  Encoding encode(std::string_view text, const ControlFilter& is_token) const;
+  // With a scope, it remembers long stretches of the text, to be quicker when they come again in
+  // that scope.
+  Encoding encode(std::string_view text, const ControlFilter& is_token,
+                  std::optional<std::string_view> scope = {}) const;
 
   // Always valid UTF-8. To decode a stream, give each token's bytes() to a Utf8Decoder.
   std::string decode(std::span<const Token> tokens) const;

@@ -16,6 +16,8 @@ namespace {
 
 constexpr std::string_view kReplacement = "\xEF\xBF\xBD";
 
+bool is_ascii(char byte) { return static_cast<uint8_t>(byte) < 0x80; }
+
 struct Character {
   enum State { kWhole, kUnfinished, kInvalid };
   State state;
@@ -91,6 +93,10 @@ void append_composed(CodePoints& codes, std::string& out) {
 
 void require_utf8(std::string_view text, std::string_view what) {
   for (size_t at = 0; at < text.size();) {
+    if (is_ascii(text[at])) {
+      ++at;
+      continue;
+    }
     const Character next = first_character(text.substr(at));
     if (next.state != Character::kWhole) {
       fail("{} is not valid UTF-8: byte 0x{:02X} at offset {}", what,
@@ -101,7 +107,6 @@ void require_utf8(std::string_view text, std::string_view what) {
 }
 
 std::string to_nfc(std::string_view text) {
-  const auto is_ascii = [](char byte) { return static_cast<uint8_t>(byte) < 0x80; };
   std::string out;
   out.reserve(text.size());
   CodePoints codes;

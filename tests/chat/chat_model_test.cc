@@ -62,6 +62,15 @@ TEST(ChatModel, ControlSpellingsFromUsersStayText) {
   EXPECT_THAT(controls_in(model, {.prompt = RawText{"a<|mask|>"}}), ElementsAre(kMask));
 }
 
+TEST(ChatModel, ADeferredToolLeavesThePromptAsItWas) {
+  ChatRequest request = ask("a");
+  std::vector<Tool>& tools = std::get<Conversation>(request.prompt).tools;
+  tools.push_back({.name = "f", .definition = R"({"function": {"name": "f"}})"});
+  const Tokens before = pocket_model().prompt_tokens(request);
+  tools.push_back({.name = "g", .definition = R"({"function": {"name": "g"}})", .deferred = true});
+  EXPECT_EQ(pocket_model().prompt_tokens(request), before);
+}
+
 TEST(ChatModel, AControlTokenNeedsBothEndsFromTheTemplate) {
   TextCheckpoint checkpoint = with_config(R"({"eos_token": {"content": "<|im_end|>"}})");
   checkpoint.files["chat_template.jinja"] = "<|{{ messages[0].content }}|>{{ eos_token }}";
@@ -301,7 +310,8 @@ TEST(ReplyListener, ReportsReasoningAndAnswer) {
   EXPECT_EQ(heard.bytes, "1\n</think>\n\n2<|im_end|>");
   EXPECT_EQ(heard.reasoning, "1");
   EXPECT_EQ(heard.answer, "2");
-  EXPECT_THAT(heard.end, FieldsAre(FinishReason::kStopToken, "", 6, 3, 0, false, 9, 0, 0, 3U, ""));
+  EXPECT_THAT(heard.end, FieldsAre(FinishReason::kStopToken, "", 6, 3, 0, false, 9, 0, 0, 3U,
+                                   ::testing::_, ""));
 }
 
 TEST(ReplyListener, EndsTheRequestAtAStopString) {
@@ -309,8 +319,8 @@ TEST(ReplyListener, EndsTheRequestAtAStopString) {
   request.stop_strings = {"", "34"};
   const Heard heard = hear(request, "123456", Finish::kLength);
   EXPECT_EQ(heard.answer, "12");
-  EXPECT_THAT(heard.end,
-              FieldsAre(FinishReason::kStopString, "34", 4, 0, 0, false, 9, 0, 0, ::testing::_, ""));
+  EXPECT_THAT(heard.end, FieldsAre(FinishReason::kStopString, "34", 4, 0, 0, false, 9, 0, 0,
+                                   ::testing::_, ::testing::_, ""));
   const Heard cut_short = hear(request, "123", Finish::kLength);
   EXPECT_EQ(cut_short.answer, "123");
   EXPECT_EQ(cut_short.end.reason, FinishReason::kLength);

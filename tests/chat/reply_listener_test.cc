@@ -35,5 +35,33 @@ TEST(ReplyListener, ReportsCalls) {
   }
 }
 
+TEST(ReplyListener, NamesTheMessageThatFirstDiffered) {
+  const ChatModel model(*Checkpoint::open(LOCKSTEP_TEST_DATA "/pocket/pocket-IQ4_XS.gguf"));
+  const Conversation conversation = {.messages = {{.role = "system", .content = "A", .index = -1},
+                                                  {.role = "user", .content = "B", .index = 7},
+                                                  {.role = "assistant", .content = "C"}}};
+  const PreparedRequest prepared = model.prepare({.prompt = conversation, .cache_scope = "mine"});
+  EXPECT_EQ(prepared.request.cache.scope, "mine");
+  const auto message_at = [&](int matched) {
+    CacheUse started;
+    CacheUse ended;
+    const auto listener =
+        model.listener(prepared, {.on_start = [&](const CacheUse& use) { started = use; },
+                                  .on_end = [&](const ReplyEnd& end) { ended = end.cache; }});
+    listener->on_start({.reused = 64, .matched = matched});
+    listener->on_finish(Finish::kLength, 0);
+    EXPECT_EQ(std::tuple(ended.reused, ended.matched, ended.message),
+              std::tuple(64, matched, started.message));
+    return started.message;
+  };
+  const std::vector<int>& turns = prepared.request.cache.turns;
+  ASSERT_EQ(turns.size(), 3);
+  EXPECT_EQ(message_at(turns[0] - 1), std::nullopt);
+  EXPECT_EQ(message_at(turns[0]), 7);
+  EXPECT_EQ(message_at(turns[1] - 1), 7);
+  EXPECT_EQ(message_at(turns[1]), 2);
+  EXPECT_EQ(message_at(static_cast<int>(prepared.request.prompt.size())), std::nullopt);
+}
+
 }  // namespace
 }  // namespace lockstep

@@ -73,6 +73,13 @@ TEST(Jinja, DataHidesAConstantOfTheSameName) {
   EXPECT_THAT(render("{{ bos }}", {{"bos", "x"}}).from_data, testing::ElementsAre(Range{0, 1}));
 }
 
+TEST(Jinja, TellsTheItemsOfATracedListApart) {
+  const Template joined("{{ (m[1].t ~ m[0] ~ m[0] ~ other[0]) | upper }}");
+  const Json data = Json::parse(R"({"m": ["a", {"t": "bc"}], "other": ["d"]})");
+  EXPECT_THAT(joined.render(data, Json::object(), "m").from_data,
+              testing::ElementsAre(Range{0, 2, 1}, Range{2, 4, 0}, Range{4, 5, kOtherData}));
+}
+
 TEST(Jinja, WindowsFilesRenderTheSame) {
   EXPECT_EQ(render("\xEF\xBB\xBF{% if 1 %}\r\na\r\n{{ 'b\r\n' }}{% endif %}\r\n").text, "a\nb\n");
 }

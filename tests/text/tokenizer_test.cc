@@ -203,5 +203,25 @@ TEST(Tokenizer, RefusesFoldersByName) {
   expect_refusal(model, "tokenizer_config.json is not valid JSON");
 }
 
+TEST(Tokenizer, RememberedStretchesChangeNothing) {
+  const Tokenizer& tokenizer = pocket_tokenizer();
+  const auto all = [](size_t, size_t) { return true; };
+  const auto converse = [&](unsigned seed) {
+    const Strings pieces = {"the", " ", "\n", "e\u0301", "\u212A", "42", "<think>", "<|im_end|>"};
+    std::mt19937 random(seed);
+    std::string text;
+    for (int turn = 0; turn < 60; ++turn) {
+      for (int piece = 0; piece < 4; ++piece) text += repeat(pieces[random() % 6], random() % 40);
+      text += pieces[random() % pieces.size()];
+      const Encoding cold = tokenizer.encode(text, all);
+      const Encoding warm = tokenizer.encode(text, all, "scope");
+      ASSERT_EQ(std::tie(warm.tokens, warm.ends), std::tie(cold.tokens, cold.ends));
+    }
+  };
+  const std::jthread same(converse, 1);
+  const std::jthread other(converse, 2);
+  converse(1);
+}
+
 }  // namespace
 }  // namespace lockstep
