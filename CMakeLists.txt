@@ -19,6 +19,7 @@ set(LOCKSTEP_SANITIZE "" CACHE STRING "Sanitizers for test_sanitized, such as ad
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 include(cmake/modules.cmake)
+include(cmake/embed.cmake)
 
 if(LOCKSTEP_FUZZ)
   include(cmake/fuzz.cmake)
@@ -44,6 +45,7 @@ lockstep_module(chat PUBLIC lockstep_engine lockstep_text lockstep_grammar)
 lockstep_module(hub PUBLIC lockstep_base
                 PRIVATE CURL::libcurl OpenSSL::Crypto nlohmann_json::nlohmann_json)
 lockstep_module(server PUBLIC lockstep_chat PRIVATE Boost::headers OpenSSL::Crypto)
+lockstep_embed(src/server/web.cc src/server/web)
 lockstep_module(tasks PUBLIC lockstep_server)
 
 lockstep_sources(cli_sources src/cli)
@@ -52,6 +54,7 @@ target_compile_definitions(lockstep PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}
 target_link_libraries(lockstep PRIVATE lockstep_tasks lockstep_convert lockstep_hub lockstep_cpu
                       lockstep_cuda CLI11::CLI11 CURL::libcurl tomlplusplus::tomlplusplus
                       PkgConfig::edit)
+include(cmake/install.cmake)
 
 if(LOCKSTEP_TESTS)
   enable_testing()

@@ -1,0 +1,15 @@
+# Gives a source the text files of a folder: "<folder's name>_files.inc" has an initialiser
+# {name, text} for each. It is written while configuring, since the linter runs without a build.
+function(lockstep_embed source folder)
+  file(GLOB paths CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${folder}/[a-z]*[a-z])
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${paths})
+  set(entries "")
+  foreach(path ${paths})
+    cmake_path(GET path FILENAME name)
+    file(READ ${path} text)
+    string(APPEND entries "{\"${name}\", R\"embedded(${text})embedded\"},\n")
+  endforeach()
+  cmake_path(GET folder FILENAME name)
+  file(CONFIGURE OUTPUT embedded/${name}_files.inc CONTENT "@entries@" @ONLY)
+  set_property(SOURCE ${source} APPEND PROPERTY INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR}/embedded)
+endfunction()
