@@ -1,0 +1,35 @@
+# `cmake --install`, and Debian packages from `cpack`. See docs/deploy.md.
+include(GNUInstallDirs)
+
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME program)
+set(doc_folder ${CMAKE_INSTALL_DATADIR}/doc/lockstep)
+install(TARGETS lockstep)
+install(FILES README.md LICENSE DESTINATION ${doc_folder})
+install(DIRECTORY docs deploy DESTINATION ${doc_folder})
+install(FILES deploy/lockstep.service DESTINATION lib/systemd/system)
+if(TARGET lockstep_cudnn)
+  # As a plain file it keeps the path of the cuDNN that it was built with.
+  install(FILES $<TARGET_FILE:lockstep_cudnn> DESTINATION lib/lockstep COMPONENT sidecar OPTIONAL)
+endif()
+
+set(CPACK_GENERATOR DEB)
+set(CPACK_PACKAGE_NAME lockstep)
+set(CPACK_PACKAGE_CONTACT "The Lockstep maintainers")
+set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Inference server for language models")
+set(CPACK_PACKAGE_DIRECTORY ${PROJECT_BINARY_DIR})
+set(CPACK_STRIP_FILES ON)
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION science)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+
+# The sidecar is a package of its own, made on request, so that the program's never needs cuDNN.
+set(CPACK_DEB_COMPONENT_INSTALL ON)
+set(CPACK_COMPONENTS_ALL program)
+set(CPACK_DEBIAN_PROGRAM_PACKAGE_NAME lockstep)
+set(CPACK_DEBIAN_PROGRAM_DESCRIPTION "A reply has the same tokens whatever else runs.")
+set(CPACK_DEBIAN_PROGRAM_PACKAGE_RECOMMENDS ca-certificates)
+set(CPACK_DEBIAN_PROGRAM_PACKAGE_SUGGESTS haproxy)
+set(CPACK_DEBIAN_SIDECAR_PACKAGE_NAME lockstep-cudnn)
+set(CPACK_DEBIAN_SIDECAR_DESCRIPTION "The optional attention sidecar, which needs cuDNN 9.")
+set(CPACK_DEBIAN_SIDECAR_PACKAGE_DEPENDS lockstep)
+include(CPack)
