@@ -64,7 +64,9 @@ TEST(ToolTypes, NothingThatAGuideWroteIsRepaired) {
 TEST(ToolTypes, ParametersAreFoundBehindReferences) {
   for (const char* schema :
        {R"({"$ref": "#/d", "d": {"allOf": [{"$ref": "#"}, {"properties": {"p": {"const": ""}}}]}})",
-        R"({"additionalProperties": {"type": "string"}})"}) {
+        R"({"additionalProperties": {"type": "string"}})",
+        R"({"properties": {"p": {"$ref": "#s"}, "q": {"$anchor": "s", "type": "string"}}})",
+        R"({"properties": {"p": {"$ref": "S"}, "q": {"$id": "S", "type": "string"}}})"}) {
     EXPECT_EQ(value_under(schema, "5"), R"("5")") << schema;
   }
 }

@@ -26,6 +26,7 @@ TEST(Language, FollowsEcmaWherePythonDiffers) {
   expect_parts(Language::matching(R"(^\s$)"), {"\v", "\u00a0", "\ufeff"}, {"\x1c", "\u0085"});
   expect_parts(Language::matching("^.$"), {"😀"}, {"\r", "\u2028", "\xff"});
   expect_parts(Language::matching(R"(^{a}]x{1,[\b]$)"), {"{a}]x{1,\b"}, {});
+  expect_parts(Language::matching(R"(\Aa\z|b\Z)"), {"a", "ab"}, {"aa", "ba"});
   EXPECT_TRUE(Language::matching(R"([]|\ud800|a^|$a)").empty());
 }
 
@@ -39,7 +40,7 @@ TEST(Language, NamesWhatItRefuses) {
                                                        {R"(\bword)", "word boundaries"},
                                                        {"(?i)a", "inline flags"},
                                                        {R"(\p{Script=Han})", "Script=Han"},
-                                                       {R"(a\Z)", R"(\Z)"},
+                                                       {R"(a\G)", R"(\G)"},
                                                        {"a{,3}", "lower count"},
                                                        {"a{3,2}", "out of order"},
                                                        {"[z-a]", "out of order"},
@@ -64,14 +65,15 @@ TEST(Language, RefusesWhatIsTooLarge) {
                std::string(100'000, '('), std::string(1'000'000, 'a')}) {
     EXPECT_THROW(Language::matching(pattern), TooComplex) << pattern.substr(0, 30);
   }
-  EXPECT_THROW(Language::matching("^(a{997})*$") & Language::matching("^(a{991})*$"), TooComplex);
+  EXPECT_THROW(Language::matching("^(a{997})*$").common(Language::matching("^(a{991})*$")),
+               TooComplex);
   EXPECT_THROW(Language::of(Strings{std::string(1'000'000, 'a')}), TooComplex);
 }
 
 TEST(Language, IsMinimal) {
   EXPECT_EQ(Language::matching("^(a|b|ab)*(b*|a{0,9})$").as_json(0, 9),
             Language::matching("^[ab]*$").as_json(0, 9));
-  EXPECT_EQ((~~Language::of(Strings{"xa", "ya"})).as_json(0, 9).states.size(), 5);
+  EXPECT_EQ(Language::of(Strings{"xa", "ya"}).opposite().opposite().as_json(0, 9).states.size(), 5);
 }
 
 TEST(Language, CountsLengthsWithoutStates) {
@@ -91,7 +93,7 @@ TEST(Language, CountsAnUnfinishedCloserAsContent) {
   // Too short if this is the closer, and too long if it is not.
   EXPECT_EQ(run(machine, "abc\n</"), Verdict::kRefused);
   EXPECT_EQ(run(machine, "abc\n<"), Verdict::kUnfinished);
-  EXPECT_TRUE(Language::containing("\n</p>").as_plain(0, kUnbounded, "\n</p>").states.empty());
+  EXPECT_TRUE(Language::matching("\n</p>").as_plain(0, kUnbounded, "\n</p>").states.empty());
 }
 
 TEST(Language, KnowsTheFormatsThatPythonHasNoParserFor) {

@@ -46,7 +46,7 @@ TEST(Number, HasNoStatesForAnEmptySet) {
 }
 
 TEST(Number, RefusesWhatItCannotFollow) {
-  for (const char* divisor : {"0.01", "1e-999", "1e999", "99991", "12345678901"}) {
+  for (const char* divisor : {"1e-999", "1e999", "99991", "12345678901"}) {
     EXPECT_THROW(number_machine({.multiples_of = {divisor}}), TooComplex) << divisor;
   }
   EXPECT_THROW(number_machine({.minimums = {{"1e18"}}, .multiples_of = {"3"}}), TooComplex);

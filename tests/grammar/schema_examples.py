@@ -4,11 +4,11 @@ import datetime
 import decimal
 import enum
 import uuid
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Union
 
 import anthropic
 import openai
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
 
 class Colour(enum.Enum):
@@ -46,6 +46,17 @@ class Order(BaseModel):
     counts: dict[str, int]
     shades: dict[Colour, bool]
     colours: set[Colour]
+
+
+def action(n):
+    fields = {"kind": (Literal[f"k{n}"], f"k{n}"), "at": (list[datetime.date], [])}
+    return create_model(f"Action{n}", **fields, **{f"n{n}": (int, 0)})
+
+
+class Step(BaseModel):
+    """Each tag has a default, so no branch requires it."""
+
+    do: Union[*map(action, range(8))] = Field(discriminator="kind")
 
 
 OWNER = Owner(name="Bo", pet=Cat(kind="cat"), colour=Colour.RED, born=datetime.date(2000, 2, 29))

@@ -61,21 +61,18 @@ def text(rng):
 
 def language(rng, depth):
     """A term for the probe, and the test of a string that it stands for."""
-    kind = rng.choice(["matching"] * 4 + ["of", "containing"] + ["~", "&", "|"] * depth)
+    kind = rng.choice(["matching"] * 4 + ["of"] + ["~", "&"] * depth)
     if kind == "matching":
         ours, theirs = pattern(rng)
         return [kind, ours], lambda s: re.search(theirs, s, re.ASCII) is not None
     if kind == "of":
         strings = [text(rng) for _ in range(rng.randint(0, 30))]
         return [kind, strings], lambda s: s in strings
-    if kind == "containing":
-        part = text(rng)[:2]
-        return [kind, part], lambda s: part in s
     a, in_a = language(rng, depth - 1)
     if kind == "~":
         return [kind, a], lambda s: not in_a(s)
     b, in_b = language(rng, depth - 1)
-    return [kind, a, b], lambda s: (all if kind == "&" else any)([in_a(s), in_b(s)])
+    return [kind, a, b], lambda s: in_a(s) and in_b(s)
 
 
 def lengths(rng):

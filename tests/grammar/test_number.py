@@ -30,7 +30,7 @@ def holds(numbers, text, read):
         for bound, exclusive in numbers[key]:
             if sign * value < sign * read(bound) or (exclusive and value == read(bound)):
                 return False
-    return all(value / read(divisor) % 1 == 0 for divisor in numbers["multiples_of"])
+    return all(Fraction(text) % Fraction(divisor) == 0 for divisor in numbers["multiples_of"])
 
 
 def valid(numbers, text):
@@ -84,13 +84,12 @@ def test_ranges(build):
 
 
 @pytest.mark.parametrize(
-    "divisors", ["1", "7", "60", "1e3", "86400", "0.5", "0.125", "2.5", "5.0", "4 6", "0.1", "0.01"]
+    "divisors",
+    ["1", "7", "60", "1e3", "86400", "0.125", "2.5", "5.0", "4 6", "0.1", "0.01", "0.15"],
 )
 def test_multiples(build, divisors):
     rng = random.Random(2)
     sets = [number_set(rng, BOUNDS[:16], divisors.split()) for _ in range(8)]
-    if divisors in ("0.1", "0.01"):
-        sets = [{**numbers, "integers": True, "fractions": False} for numbers in sets]
     step = math.prod(map(Fraction, divisors.split()))
     for numbers, machine in zip(sets, machines(build, sets), strict=True):
         for text in machine.samples(rng, 50):

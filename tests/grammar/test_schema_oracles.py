@@ -8,7 +8,7 @@ import subprocess
 
 import jsonschema
 import pytest
-from schema_examples import EXAMPLES, INTEGER, STRING, closed
+from schema_examples import EXAMPLES, INTEGER, STRING, Step, closed
 from schema_makers import NAMES, WORLD, record, tangled, typical
 
 CLOSERS = ['"', "}", "]", ",", ":", "\n</parameter>", ">\n", "bc", "@", "."]
@@ -201,6 +201,18 @@ def test_single_texts(probe):
         ({}, "[\n" + " " * 81 + "1]", False),
         ({}, "[\n\n1]", False),
         ({}, " 1", False),
+        ({"multipleOf": 0.01}, "19.99", True),
+        ({"multipleOf": 0.01}, "19.999", False),
+        ({"multipleOf": 0.01, "enum": [0.07, 0.075]}, "0.07", True),
+        ({"multipleOf": 0.01, "enum": [0.07, 0.075]}, "0.075", False),
+        ({"pattern": r"^\p{L}{2,5000}$"}, json.dumps("é" * 5000), True),
+        ({"pattern": r"^\p{L}{2,5000}$"}, json.dumps("é" * 5001), False),
+        ({"pattern": r"^\p{L}{2,5000}$"}, '"é"', False),
+        ({"pattern": r"^\p{L}{2,5000}$"}, '"é1"', False),
+        ({"pattern": r"^(ab){2}$"}, '"abab"', True),
+        ({"pattern": r"^a{2}|b{3}$"}, '"aax"', True),
+        (Step.model_json_schema(), '{"do":{"kind":"k7","at":["2020-01-01"]}}', True),
+        (Step.model_json_schema(), '{"do":{"n7":1}}', False),
     ]
     results = probe([{"schema": schema, "texts": [text]} for schema, text, _ in cases])
     assert [result["accepted"][0] for result in results] == [case[2] for case in cases]
@@ -252,6 +264,7 @@ REFUSALS = [
     ({"allOf": [either(n) for n in range(40)]}, "alternatives"),
     (chain(40, lambda ref: {"anyOf": [ref, ref]}), "alternatives"),
     (chain(2000, lambda ref: {"allOf": [ref]}), "more than 100 schemas"),
+    ({"allOf": [{"not": {"pattern": f"^a{n}|a[ab]{{11}}$"}} for n in range(60)]}, "too complex"),
     ({"oneOf": [{"const": n} for n in range(10_000)]}, "too complex"),
     ({"properties": {f"p{n}": {"pattern": f"a[ab]{{30}}{n}$"} for n in range(3000)}}, '"pattern"'),
 ]

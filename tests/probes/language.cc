@@ -4,7 +4,7 @@
 //   {"integers", "fractions", "minimums", "maximums", "multiples_of"}    -> machine
 //
 // A language is ["any"], ["of", strings], ["matching", pattern], ["format", name],
-// ["containing", text], ["~", language], or ["&" or "|", language, language]. A machine is
+// ["~", language], or ["&", language, language]. A machine is
 // {"least", "most", "states": [[accepts, [[first, last, counts, target]]]]}, or {"error"}.
 #include "grammar/text/language.h"
 
@@ -24,12 +24,11 @@ Language language_of(const Json& term) {
   const std::string kind = term.at(0);
   if (kind == "any") return Language::any();
   if (kind == "of") return Language::of(term.at(1).get<std::vector<std::string>>());
-  if (kind == "~") return ~language_of(term.at(1));
-  if (kind == "&") return language_of(term.at(1)) & language_of(term.at(2));
-  if (kind == "|") return language_of(term.at(1)) | language_of(term.at(2));
+  if (kind == "~") return language_of(term.at(1)).opposite();
+  if (kind == "&") return language_of(term.at(1)).common(language_of(term.at(2)));
   const std::string text = term.at(1);
   if (kind == "format") return Language::format(text).value();
-  return kind == "matching" ? Language::matching(text) : Language::containing(text);
+  return Language::matching(text);
 }
 
 Machine machine_of(const Json& request) {

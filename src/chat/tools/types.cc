@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <nlohmann/json.hpp>
+#include <deque>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -12,23 +12,29 @@
 namespace lockstep {
 namespace {
 
-using Json = nlohmann::json;
+using grammar::Value;
 using enum ValueType::Kind;
 
 constexpr int kMaxDepth = 64;
 
-const Json* member(const Json& node, const char* key) {
-  const auto found = node.find(key);
-  return found == node.end() ? nullptr : &*found;
+std::span<const Value* const> members(const Value& node, const char* key, Value::Kind kind) {
+  const Value* found = node.find(key);
+  if (found == nullptr || found->kind != kind) return {};
+  return found->members;
 }
 
-std::span<const Json> list(const Json& node, const char* key) {
-  const Json* found = member(node, key);
-  if (found == nullptr || !found->is_array()) return {};
-  return found->get_ref<const Json::array_t&>();
+std::span<const Value* const> list(const Value& node, const char* key) {
+  return members(node, key, Value::Kind::kArray);
 }
 
-unsigned kinds_named(const Json& name) {
+unsigned kinds_of_constant(const Value& value) {
+  constexpr std::array<unsigned, 6> kByKind = {kNull, kBoolean, kInteger, kString, kArray, kObject};
+  const bool fraction =
+      value.kind == Value::Kind::kNumber && value.text.find_first_of(".eE") != std::string::npos;
+  return kByKind[static_cast<size_t>(value.kind)] | (fraction ? kFraction : 0);
+}
+
+unsigned kinds_named(const Value& name) {
   static constexpr auto kNames = std::to_array<std::pair<std::string_view, unsigned>>({
       {"null", kNull},
       {"boolean", kBoolean},
@@ -39,103 +45,96 @@ unsigned kinds_named(const Json& name) {
       {"object", kObject},
   });
   for (const auto& [known, kinds] : kNames) {
-    if (name.is_string() && name.get_ref<const std::string&>() == known) return kinds;
+    if (name.kind == Value::Kind::kString && name.text == known) return kinds;
   }
   return kAny;
 }
 
-unsigned stated_kinds(const Json& node) {
-  const Json* type = member(node, "type");
+unsigned stated_kinds(const Value& node) {
+  const Value* type = node.find("type");
   if (type == nullptr) {
-    return node.contains("properties") ? kObject : node.contains("items") ? kArray : kAny;
+    return node.find("properties") ? kObject : node.find("items") ? kArray : kAny;
   }
-  unsigned kinds = type->is_array() ? 0 : kinds_named(*type);
-  for (const Json& name : list(node, "type")) kinds |= kinds_named(name);
+  unsigned kinds = type->kind == Value::Kind::kArray ? 0 : kinds_named(*type);
+  for (const Value* name : list(node, "type")) kinds |= kinds_named(*name);
   return kinds;
 }
 
-// Looks at each node of a schema once.
+// Looks at each node of a schema once. It reads the text and its references as a grammar does.
 class SchemaReader {
  public:
   explicit SchemaReader(std::string_view text)
-      : root_(Json::parse(text, nullptr, false)), room_(16 * text.size()) {}
+      : document_(grammar::parse_document(text)), references_(document_), room_(16 * text.size()) {}
 
   // The parameters of every alternative, together.
   Signature signature() {
     Signature signature;
-    std::vector<const Json*> waiting = {&root_};
-    std::unordered_set<const Json*> seen;
+    std::vector<const Value*> waiting = {&document_.front()};
+    std::unordered_set<const Value*> seen;
     while (!waiting.empty()) {
-      const Json* node = waiting.back();
+      const Value* node = waiting.back();
       waiting.pop_back();
       if (node == nullptr || !seen.insert(node).second) continue;
       add_parameters(*node, signature);
       waiting.push_back(target(*node));
       for (const char* key : {"allOf", "anyOf", "oneOf"}) {
-        for (const Json& part : list(*node, key)) waiting.push_back(&part);
+        for (const Value* part : list(*node, key)) waiting.push_back(part);
       }
     }
     return signature;
   }
 
  private:
-  void add_parameters(const Json& node, Signature& signature) {
-    const auto add = [&](const Json& schema, ValueType& to) {
+  void add_parameters(const Value& node, Signature& signature) {
+    const auto add = [&](const Value& schema, ValueType& to) {
       const ValueType& type = type_of(schema, 0);
       if (type.kinds != kAny) to.kinds = to.kinds == kAny ? type.kinds : to.kinds | type.kinds;
       for (const std::string& word : type.words) {
         if (!add_word(word, to)) break;
       }
     };
-    if (const Json* named = member(node, "properties"); named != nullptr && named->is_object()) {
-      for (const auto& [key, schema] : named->items()) add(schema, signature.parameters[key]);
+    for (const Value* schema : members(node, "properties", Value::Kind::kObject)) {
+      add(*schema, signature.parameters[schema->key]);
     }
-    const Json* others = member(node, "additionalProperties");
-    if (others != nullptr && !node.contains("patternProperties")) add(*others, signature.others);
+    const Value* others = node.find("additionalProperties");
+    if (others != nullptr && !node.find("patternProperties")) add(*others, signature.others);
   }
 
-  const Json* target(const Json& node) const {
-    const Json* ref = member(node, "$ref");
-    if (ref == nullptr || !ref->is_string()) return nullptr;
-    const std::string uri = grammar::percent_decoded(ref->get_ref<const std::string&>());
-    if (!uri.starts_with('#')) return nullptr;
-    try {
-      return &root_.at(Json::json_pointer(uri.substr(1)));
-    } catch (const Json::exception&) {
-      return nullptr;
-    }
+  const Value* target(const Value& node) const {
+    const Value* reference = node.find("$ref");
+    return reference != nullptr ? references_.target(*reference) : nullptr;
   }
 
-  const ValueType& type_of(const Json& node, int depth) {
+  const ValueType& type_of(const Value& node, int depth) {
     // While a node is being read it admits anything, which is what ends a cycle.
     const auto [entry, fresh] = types_.try_emplace(&node);
     ValueType& known = entry->second;
-    if (!fresh || !node.is_object() || depth > kMaxDepth) return known;
+    if (!fresh || node.kind != Value::Kind::kObject || depth > kMaxDepth) return known;
 
     ValueType type = {.kinds = stated_kinds(node)};
-    const auto kinds_of_part = [&](const Json& part) {
+    const auto kinds_of_part = [&](const Value& part) {
       const ValueType& inner = type_of(part, depth + 1);
       for (const std::string& word : inner.words) {
         if (!add_word(word, type)) break;
       }
       return inner.kinds;
     };
-    const auto kinds_of_value = [&](const Json& value) {
-      if (value.is_string()) add_word(value.get_ref<const std::string&>(), type);
-      return kinds_named(value.is_number_integer() ? "integer" : value.type_name());
+    const auto kinds_of_value = [&](const Value& value) {
+      if (value.kind == Value::Kind::kString) add_word(value.text, type);
+      return kinds_of_constant(value);
     };
     const auto one_of = [&](const char* key, const auto& kinds_of) {
       unsigned kinds = 0;
-      for (const Json& choice : list(node, key)) kinds |= kinds_of(choice);
+      for (const Value* choice : list(node, key)) kinds |= kinds_of(*choice);
       if (kinds != 0) type.kinds &= kinds;
     };
-    if (const Json* other = target(node)) type.kinds &= kinds_of_part(*other);
-    for (const Json& part : list(node, "allOf")) type.kinds &= kinds_of_part(part);
+    if (const Value* other = target(node)) type.kinds &= kinds_of_part(*other);
+    for (const Value* part : list(node, "allOf")) type.kinds &= kinds_of_part(*part);
     one_of("anyOf", kinds_of_part);
     one_of("oneOf", kinds_of_part);
     one_of("enum", kinds_of_value);
-    if (const Json* value = member(node, "const")) type.kinds &= kinds_of_value(*value);
-    if (const Json* nullable = member(node, "nullable"); nullable != nullptr && *nullable == true) {
+    if (const Value* value = node.find("const")) type.kinds &= kinds_of_value(*value);
+    if (const Value* nullable = node.find("nullable"); nullable != nullptr && nullable->is_true()) {
       type.kinds |= kNull;
     }
     if (type.kinds == 0) type.kinds = kAny;
@@ -151,9 +150,10 @@ class SchemaReader {
     return true;
   }
 
-  Json root_;
+  std::deque<Value> document_;
+  grammar::References references_;
   size_t room_;
-  std::unordered_map<const Json*, ValueType> types_;
+  std::unordered_map<const Value*, ValueType> types_;
 };
 
 }  // namespace
@@ -165,7 +165,11 @@ const ValueType& Signature::type(std::string_view key) const {
 
 ToolTypes::ToolTypes(std::span<const Tool> tools) {
   for (const Tool& tool : tools) {
-    signatures_.emplace(tool.name, SchemaReader(tool.parameters).signature());
+    try {
+      signatures_.emplace(tool.name, SchemaReader(tool.parameters).signature());
+    } catch (const Error&) {  // no grammar follows it either
+      signatures_.emplace(tool.name, Signature());
+    }
   }
 }
 

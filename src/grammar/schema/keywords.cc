@@ -88,8 +88,9 @@ void read_strings(const Reading& reading, Strings& strings) {
     if (format) strings = {format, strings.length, true, &value};
   });
   reading.with("pattern", [&](const Value& value) {
-    const Language pattern = sets.matching(expect(value, Kind::kString).text);
-    strings = meet(sets, {.language = pattern, .keyword = &value}, strings);
+    Strings matches = sets.strings_matching(expect(value, Kind::kString).text);
+    matches.keyword = &value;
+    strings = meet(sets, matches, strings);
   });
   if (!strings.keyword) strings.keyword = reading.schema.find("minLength");
   if (!strings.keyword) strings.keyword = reading.schema.find("maxLength");
@@ -175,6 +176,14 @@ void read_objects(const Reading& reading, Objects& objects) {
   });
   reading.with("required",
                [&](const Value& value) { objects = meet(sets, objects, requiring(value)); });
+  // OpenAPI and pydantic need it, although a branch that gives it a default does not require it.
+  reading.with("discriminator", [&](const Value& value) {
+    const Value* name = value.find("propertyName");
+    if (!name || name->kind != Kind::kString) return;
+    Objects tagged;
+    tagged.put({.name = name->text, .required = true});
+    objects = meet(sets, objects, tagged);
+  });
   objects.size = read_count(reading, "minProperties", "maxProperties");
   objects.keyword = reading.schema.find("minProperties");
 }

@@ -35,8 +35,6 @@ const Value* member(const Value& parent, std::string_view step) {
   return parent.find(key);
 }
 
-}  // namespace
-
 std::string percent_decoded(std::string_view text) {
   std::string decoded;
   for (size_t at = 0; at < text.size(); ++at) {
@@ -49,6 +47,8 @@ std::string percent_decoded(std::string_view text) {
   }
   return decoded;
 }
+
+}  // namespace
 
 References::References(const std::deque<Value>& document) {
   for (const Value& value : document) {

@@ -10,8 +10,6 @@
 
 namespace lockstep::grammar {
 
-std::string percent_decoded(std::string_view text);
-
 // Finds what a $ref means within its own document. Nothing is ever fetched.
 class References {
  public:

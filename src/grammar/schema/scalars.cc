@@ -21,10 +21,10 @@ bool crossed(Bound low, Bound high) {
                                          : low.value->number > high.value->number;
 }
 
-// A fractional divisor divides as a double, as it does in validators.
+// A fractional divisor is a decimal, which its double may miss by half a step.
 bool divides(const Value& divisor, long double number) {
   if (is_whole(divisor.number)) return std::fmod(number, divisor.number) == 0;
-  return is_whole(static_cast<double>(number) / static_cast<double>(divisor.number));
+  return std::abs(std::remainder(number, divisor.number)) <= std::abs(number) * 0x1p-51;
 }
 
 }  // namespace

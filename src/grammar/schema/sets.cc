@@ -1,15 +1,14 @@
 #include "grammar/schema/sets.h"
 
 #include "grammar/schema/algebra.h"
+#include "grammar/text/pattern.h"
 
 namespace lockstep::grammar {
 namespace {
 
 constexpr size_t kMaxSteps = 1'000'000;
 constexpr size_t kStepsOfTerm = 8;
-// These automata may take far more work than their parts suggest.
-constexpr size_t kStepsOfProduct = 800;
-constexpr size_t kStepsOfPattern = 5000;
+constexpr size_t kSmallSteps = 4;  // those of an automaton's budget, in one of ours
 constexpr int kMaxDepth = 100;
 constexpr int kMaxQuestions = 6;
 
@@ -119,13 +118,27 @@ void Sets::spend(size_t steps) {
   if (spent_ > kMaxSteps) throw TooComplex("the schema is too complex");
 }
 
+template <class Make>
+auto Sets::metered(const Make& make) {
+  size_t steps = 0;
+  try {
+    auto made = paid([&] { return make(&steps); });
+    spend(steps / kSmallSteps);
+    return made;
+  } catch (const TooComplex&) {
+    throw;  // and paid for
+  } catch (const Error&) {
+    spend(steps / kSmallSteps);
+    throw;
+  }
+}
+
 Language Sets::common(const Language& first, const Language& second) {
-  spend(kStepsOfProduct);
-  return paid([&] { return first & second; });
+  return metered([&](size_t* steps) { return first.common(second, steps); });
 }
 
 Language Sets::opposite(const Language& strings) {
-  return paid([&] { return ~strings; });
+  return metered([&](size_t* steps) { return strings.opposite(steps); });
 }
 
 Language Sets::one_of(std::span<const std::string> strings) {
@@ -135,9 +148,17 @@ Language Sets::one_of(std::span<const std::string> strings) {
 
 const Language& Sets::matching(const std::string& pattern) {
   if (const auto known = patterns_.find(pattern); known != patterns_.end()) return known->second;
-  spend(kStepsOfPattern);
-  return patterns_.emplace(pattern, paid([&] { return Language::matching(pattern); }))
-      .first->second;
+  const auto make = [&](size_t* steps) { return Language::matching(pattern, steps); };
+  return patterns_.emplace(pattern, metered(make)).first->second;
+}
+
+Strings Sets::strings_matching(const std::string& pattern) {
+  const std::optional<text::Run> run = metered([&](size_t* steps) {
+    text::Budget budget(steps);
+    return text::as_run(pattern, budget);
+  });
+  if (!run) return {matching(pattern)};
+  return {matching(run->pattern), {run->least, run->most}};
 }
 
 }  // namespace lockstep::grammar

@@ -52,6 +52,7 @@ class Sets {
   Language opposite(const Language& strings);
   Language one_of(std::span<const std::string> strings);
   const Language& matching(const std::string& pattern);
+  Strings strings_matching(const std::string& pattern);
 
  private:
   static constexpr size_t kStepsOfAutomaton = 200;
@@ -75,6 +76,9 @@ class Sets {
     std::optional<bool> empty;
   };
 
+  // As paid(), for a job that adds up its own steps.
+  template <class Make>
+  auto metered(const Make& make);
   Term& term(Set set) { return terms_[static_cast<size_t>(set)]; }
   Set product(Set first, const std::vector<Factor>& more);
   Shapes multiply(const std::vector<Factor>& factors);

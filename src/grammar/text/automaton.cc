@@ -48,6 +48,7 @@ int Automaton::next(int state, int character) const {
 void Budget::spend(size_t steps) {
   spent_ += steps;
   if (spent_ > kMostSteps) throw TooComplex("its automaton would be too large");
+  if (total_ != nullptr) *total_ += steps;
 }
 
 const Automaton& everything() {

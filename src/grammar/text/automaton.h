@@ -45,10 +45,14 @@ struct Automaton {
 // Bounds the work of one job. A step is some tens of nanoseconds.
 class Budget {
  public:
+  // The steps are also added to `total`, unless it is null.
+  explicit Budget(size_t* total = nullptr) : total_(total) {}
+
   void spend(size_t steps);  // fails with TooComplex
 
  private:
   size_t spent_ = 0;
+  size_t* total_;
 };
 
 Automaton minimised(const Automaton& automaton);

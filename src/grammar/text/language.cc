@@ -84,29 +84,18 @@ Language Language::of(std::span<const std::string> strings) {
   return Language(text::minimised(trie));
 }
 
-Language Language::matching(std::string_view pattern) {
-  Budget budget;
+Language Language::matching(std::string_view pattern, size_t* steps) {
+  Budget budget(steps);
   return Language(text::search_for(pattern, budget));
 }
 
-Language Language::containing(std::string_view text) {
-  std::string pattern;
-  for (const uint32_t c : characters_of(text)) pattern += fmt::format("\\u{{{:x}}}", c);
-  return matching(pattern);
-}
-
-Language Language::operator&(const Language& other) const {
-  Budget budget;
+Language Language::common(const Language& other, size_t* steps) const {
+  Budget budget(steps);
   return Language(text::both(*automaton_, *other.automaton_, budget));
 }
 
-Language Language::operator|(const Language& other) const {
-  Budget budget;
-  return Language(text::either(*automaton_, *other.automaton_, budget));
-}
-
-Language Language::operator~() const {
-  Budget budget;
+Language Language::opposite(size_t* steps) const {
+  Budget budget(steps);
   return Language(text::without(text::everything(), *automaton_, budget));
 }
 

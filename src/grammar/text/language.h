@@ -15,21 +15,20 @@ struct Automaton;
 }
 
 // A deterministic automaton over code points, without surrogates. Copies are cheap. Whatever makes
-// one fails with TooComplex, within milliseconds, if it would be too large.
+// one fails with TooComplex, within milliseconds, if it would be too large. Its work is added to
+// `steps`, also if it fails.
 class Language {
  public:
   static Language any();
   static Language of(std::span<const std::string> strings);
   // The strings that hold a match of an ECMA-262 pattern. Fails, naming the construct, on one that
   // is not regular or not known. Lookahead is known only straight after a leading ^.
-  static Language matching(std::string_view pattern);
+  static Language matching(std::string_view pattern, size_t* steps = nullptr);
   // Nothing for a name that is not known. It may leave out rare forms, and never adds one.
   static std::optional<Language> format(std::string_view name);
-  static Language containing(std::string_view text);
 
-  Language operator&(const Language& other) const;
-  Language operator|(const Language& other) const;
-  Language operator~() const;
+  Language common(const Language& other, size_t* steps = nullptr) const;
+  Language opposite(size_t* steps = nullptr) const;
 
   bool empty() const;
   bool contains(std::string_view text) const;

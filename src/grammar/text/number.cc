@@ -126,17 +126,10 @@ Automaton never_whole() {
 
 int places_of(const Decimal& number) { return std::max(number.size() - number.point, 0); }
 
-// Validators divide by the divisor's double, and ask for a whole quotient. They get one if that
-// double is exact, or if the dividend is and the divisor is off by less than the quotient shows.
-Decimal checked_divisor(const std::string& written, bool fractions) {
+Decimal checked_divisor(const std::string& written) {
   Decimal divisor = Decimal::parse(written);
   if (divisor.sign() <= 0) fail("a divisor must be above zero");
-  const int places = places_of(divisor);
-  if (places < kExactDigits && divisor.point <= kExactDigits) {
-    const double scaled = Decimal{false, divisor.digits, divisor.point + places}.rounded();
-    const double error = std::fma(divisor.rounded(), std::pow(10.0, places), -scaled);
-    if (std::abs(error) <= (fractions ? 0 : scaled * 0x1p-54)) return divisor;
-  }
+  if (places_of(divisor) < kExactDigits && divisor.point <= kExactDigits) return divisor;
   throw TooComplex(fmt::format("the multiples of {:.40} are not exact as doubles", written));
 }
 
@@ -154,7 +147,7 @@ Machine number_machine(const NumberSet& set) {
   }
   Automaton multiples = text::everything();
   for (const std::string& written : set.multiples_of) {
-    const Decimal divisor = checked_divisor(written, set.fractions);
+    const Decimal divisor = checked_divisor(written);
     digits = std::min(digits, kExactDigits - (set.fractions ? places_of(divisor) : 0));
     multiples = text::both(multiples, text::multiples_of(divisor, budget), budget);
   }

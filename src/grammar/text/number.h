@@ -22,9 +22,9 @@ struct NumberSet {
   std::vector<std::string> multiples_of;
 };
 
-// Whatever it accepts is in the set, also once it is read as a double. Fails with TooComplex on a
-// divisor that it cannot follow: a large one, or one such as 0.01, whose multiples a validator that
-// divides doubles does not all recognise. Left out, of the spellings and of the set:
+// Whatever it accepts is in the set, and within its bounds also once it is read as a double.
+// Multiples are decimal: 0.07 is one of 0.01. Fails with TooComplex on a divisor with too many
+// digits. Left out, of the spellings and of the set:
 // - over 20 digits after the point, or before it unless a bound has as many;
 // - with a divisor, exponents, and over 15 digits that matter;
 // - a point or an exponent, in a set of integers;

@@ -79,8 +79,9 @@ class Parser {
 
   Pattern term(int depth) {
     if (quantifier()) fail("a quantifier has nothing to repeat");
-    if (skip(U"^")) return {Kind::kBegin};
-    if (skip(U"$")) return {Kind::kEnd};
+    // The escapes are Python's and Rust's, whose patterns pydantic passes on.
+    if (skip(U"^") || skip(U"\\A")) return {Kind::kBegin};
+    if (skip(U"$") || skip(U"\\Z") || skip(U"\\z")) return {Kind::kEnd};
     Pattern item = skip(U"(") ? group(depth) : Pattern{Kind::kCharacter, {}, atom()};
     const auto counts = quantifier();
     if (!counts) return item;
@@ -241,6 +242,18 @@ Pattern parse_pattern(std::string_view source, Budget& budget) {
   const std::optional<std::u32string> characters = decoded(source);
   if (!characters) fail("the pattern is not UTF-8");
   return Parser(*characters, budget).whole();
+}
+
+std::optional<Run> as_run(std::string_view source, Budget& budget) {
+  if (!source.ends_with("}$")) return std::nullopt;
+  const Pattern pattern = parse_pattern(source, budget);
+  const std::vector<Pattern>& parts = pattern.parts;
+  const bool is_run = pattern.kind == Kind::kSequence && parts.size() == 3 &&
+                      parts[0].kind == Kind::kBegin && parts[1].kind == Kind::kRepeat &&
+                      parts[1].parts[0].kind == Kind::kCharacter;
+  if (!is_run) return std::nullopt;
+  return Run{fmt::format("{}*$", source.substr(0, source.rfind('{'))), parts[1].least,
+             parts[1].most};
 }
 
 }  // namespace lockstep::grammar::text

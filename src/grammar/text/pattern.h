@@ -2,6 +2,8 @@
 // opens nothing and any escaped punctuation stand for themselves.
 #pragma once
 
+#include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -21,5 +23,14 @@ struct Pattern {
 };
 
 Pattern parse_pattern(std::string_view source, Budget& budget);
+
+// A pattern such as ^[a-z]{1,500}$ is ^[a-z]*$ and a length, which takes no states.
+struct Run {
+  std::string pattern;
+  int least = 0;
+  int most = 0;
+};
+
+std::optional<Run> as_run(std::string_view source, Budget& budget);
 
 }  // namespace lockstep::grammar::text
