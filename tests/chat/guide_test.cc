@@ -122,6 +122,7 @@ TEST(ToolChoice, NoneForbidsOnlyWhatWouldBeACall) {
   reply.write("</think>");
   EXPECT_FALSE(reply.could("<tool_call>"));
   EXPECT_FALSE(reply.could("a\n<tool_call>"));
+  EXPECT_FALSE(reply.could("I will.<tool_call>"));
   EXPECT_TRUE(reply.could("Write <tool_call>, as in\n```\n<tool_call>"));
 }
 
@@ -143,6 +144,17 @@ TEST(ToolChoice, OnlyAStrictToolIsHeldToItsSchemaInAutoMode) {
   EXPECT_FALSE(reply.could(call("go", "Rome")));
   EXPECT_FALSE(reply.could(call("stay")));
   EXPECT_TRUE(reply.could(call("gossip", "Rome") + "\n" + call("go") + "<|im_end|>"));
+}
+
+TEST(ToolChoice, ACallAfterASentenceIsHeldFromItsLineBreak) {
+  Reply reply({.thinking = false, .tools = two_tools(true)});
+  EXPECT_TRUE(reply.could("The tag: <tool_call>, no more.<|im_end|>"));
+  EXPECT_FALSE(reply.could("I will. " + call("go", "Rome")));
+  reply.write("I will. <tool_call>");
+  EXPECT_EQ(reply.options(), reply.allowed());
+  reply.write(call("go").substr(kCallTag.size()));
+  EXPECT_EQ(reply.parse().answer, "I will.");
+  expect_place(reply.parse().calls.at(0).arguments);
 }
 
 TEST(ToolChoice, FreeStretchesNeedNoMask) {

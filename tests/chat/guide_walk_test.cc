@@ -18,7 +18,7 @@ void wander(Reply& reply, std::mt19937& random) {
                                      "]",       "\":1",     "<",           "\n</parameter>",
                                      ">\n",     "{\"",      "</function>", "<function=go>"};
   pieces.insert(pieces.end(), kStraddlers.begin(), kStraddlers.end());
-  pieces.push_back("\n" + call("go", "Rome"));
+  pieces.insert(pieces.end(), {"\n" + call("go", "Rome"), "So. " + call("go", "Rome"), "So."});
   while (reply.tokens().size() < 30 || random() % 2 == 0 || !reply.allows(kEnd)) {
     const std::string& piece = pieces[random() % pieces.size()];
     Tokens next = random() % 3 == 0 ? reply.spell(piece) : reply.encode(piece);

@@ -83,7 +83,16 @@ TEST_F(ToolCalls, SlipsAreForgiven) {
 
 TEST_F(ToolCalls, QuotedAndBrokenMarkupIsText) {
   for (const std::string& text : std::vector<std::string>{
-           "Like so: " + call_,
+           "A call such as " + call_,
+           "It reads: \"" + call_,
+           "Say `so. " + call_,
+           "```\nSo. " + call_,
+           "> So. " + call_,
+           "So:\n\n    So. " + call_,
+           "1. " + call_,
+           "The tag: <tool_call><function=f></function>",
+           "The tag: <tool_call>\nIt opens a call.",
+           "The tag: <function=f>\n</function>",
            "`" + call_ + "`",
            "Like `\n" + call_ + "\n`",
            "```xml\n\n" + call_ + "\n```\n",
@@ -112,6 +121,15 @@ TEST_F(ToolCalls, FollowQuotesThatHaveEnded) {
                                  "a stray `\n", "<tool_call> is a tag", "So: ```\nx\n```"}) {
     EXPECT_EQ(Reading()(text + ("\n" + call_)),
               (ParsedReply{.answer = std::string(trimmed(text)), .calls = {parsed_}}));
+  }
+}
+
+TEST_F(ToolCalls, FollowASentenceOnItsLine) {
+  for (const std::string text : {"I will look.", "So\nI read `a.c`: ", "好的。", "1. Look!  "}) {
+    const std::string said(trimmed(text));
+    EXPECT_EQ(Reading()(text + call_), (ParsedReply{.answer = said, .calls = {parsed_}}));
+    EXPECT_EQ(Reading{.reasoning = Reasoning::kOpen}(text + call_),
+              (ParsedReply{.reasoning = said, .calls = {parsed_}}));
   }
 }
 

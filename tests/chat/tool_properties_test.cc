@@ -62,7 +62,7 @@ class ToolProperties : public testing::Test {
       "</parameter>", "\n</parameter>\n", "</think>", "\n", "\n", "\r\n", " ", "`", "```", "<", "é",
       "\\", "\"", "'", "{", "}", "[", "]", ",", ":", "1", "x", "\x01", "[" + repeated("12,", 50),
       repeated("é", 70), "\n<tool_call>{\"name\":\"f\",\"arguments\":{", "\"a\":\"",
-      "\"n\":\"", "\"list\":", "\\ud83d"};
+      "\"n\":\"", "\"list\":", "\\ud83d", "So. <tool_call>\n"};
   // clang-format on
   std::mt19937 random_{1};
 };
@@ -108,6 +108,7 @@ TEST_F(ToolProperties, NoTextIsLost) {
   // A repeated parameter is dropped, so each has its own name.
   const Strings parts = {"\n<tool_call>\n<function=f>\n",
                          "<tool_call>",
+                         "So @. <tool_call>\n",
                          "</tool_call>",
                          "</function>",
                          "<parameter=?>",

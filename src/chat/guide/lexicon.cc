@@ -27,6 +27,7 @@ Lexicon::Lexicon(const Tokenizer& tokenizer)
     : think(tokenizer, kOpenTag),
       think_end(tokenizer, kCloseTag),
       call(tokenizer, kCallTag),
+      call_line(tokenizer, kCallLine),
       closing(tokenizer.encode(kClosing, Controls::kAsTokens)) {
   const auto continues = [](unsigned char byte) { return (byte & 0xC0) == 0x80; };
   for (Token token = 0; token < tokenizer.size(); ++token) {

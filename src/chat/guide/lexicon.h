@@ -27,6 +27,7 @@ struct Lexicon {
   TagEnders think;
   TagEnders think_end;
   TagEnders call;
+  TagEnders call_line;
   std::vector<Token> continuations;  // those that hold only later bytes of a character
   std::vector<Token> closing;        // what is written at the thinking budget
 };

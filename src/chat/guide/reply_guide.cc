@@ -101,6 +101,10 @@ class ReplyGuide final : public Guide {
     if (tokens % 32 != 0) mask[tokens / 32] = (1U << tokens % 32) - 1;
   }
 
+  static bool awaits_line(const State& state) {
+    return state.place.call_bytes() == kCallTag.size();
+  }
+
   // The rows of a tree of drafts share the starts of their paths.
   const State& walk(std::span<const Token> path) {
     const auto shared =
@@ -134,7 +138,8 @@ class ReplyGuide final : public Guide {
       case Phase::kFree:
         break;
     }
-    return {plan_.stop_tokens, lexicon.call.after(state.place.call_bytes()),
+    const TagEnders& call = awaits_line(state) ? lexicon.call_line : lexicon.call;
+    return {plan_.stop_tokens, call.after(state.place.call_bytes()),
             lexicon.think.after(state.think_bytes),
             lexicon.think_end.after(state.reasons() ? state.place.think_bytes()
                                                     : state.think_end_bytes)};
@@ -202,15 +207,17 @@ class ReplyGuide final : public Guide {
       if (state.reasons()) {
         state.called |= completes(kCallTag, state.call_bytes, byte, true);
       } else if (state.forced > 0) {
-        const bool line_start = state.place.may_call();
+        const bool line_start = state.place.at_line_start();
         if (completes(kOpenTag, state.think_bytes, byte, line_start)) return false;
         if (completes(kCloseTag, state.think_end_bytes, byte, line_start)) return false;
         state.answered |= !is_blank(byte);
       }
       const Mark mark = state.place.push(byte);
       if (mark == Mark::kThinkEnd && plan_.owed) return enter(state, Entry::kAnswer, bytes);
-      if (mark == Mark::kCall && plan_.calls != Calls::kFree) {
-        return plan_.calls == Calls::kHeld && enter(state, Entry::kCall, bytes);
+      if (plan_.calls == Calls::kForbidden && (mark == Mark::kCall || awaits_line(state)))
+        return false;
+      if (plan_.calls == Calls::kHeld && (mark == Mark::kCall || mark == Mark::kLateCall)) {
+        return enter(state, Entry::kCall, (mark == Mark::kCall ? "" : "\n") + std::string(bytes));
       }
     }
     return true;

@@ -38,7 +38,7 @@ bool CallScanner::read_prose(Cursor& in, ReplyPieces& out) {
     return true;
   }
   const ReplyPlace::Mark mark = place_.push(byte);
-  wrapped_ = mark == ReplyPlace::Mark::kCall;
+  wrapped_ = mark == ReplyPlace::Mark::kCall || mark == ReplyPlace::Mark::kLateCall;
   const bool opens = wrapped_ || (mark == ReplyPlace::Mark::kFunction && !rules_.exact);
   if (opens && !(called_ && rules_.single)) {
     opener_end_ = in.at;
