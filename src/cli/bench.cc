@@ -1,8 +1,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cli/loading.h"
+#include "chat/chat_model.h"
+#include "cli/bench_turns.h"
+#include "cli/caching.h"
+#include "cli/input.h"
 #include "cli/reports.h"
+#include "cli/temporary_folder.h"
 #include "cli/terminal.h"
 #include "cli/verbs.h"
 #include "cli/workload.h"
@@ -28,7 +32,9 @@ std::vector<BenchCase> list_cases(const Settings::Bench& chosen) {
       }
     }
   }
-  if (cases.empty()) fail_usage("there is nothing to measure: give --prefill or --decode a length");
+  if (cases.empty() && chosen.turn.empty()) {
+    fail_usage("there is nothing to measure: give --prefill or --decode a length");
+  }
   return cases;
 }
 
@@ -106,6 +112,7 @@ class Bench {
         step_rows_(settings.prefill_chunk > 0
                        ? settings.prefill_chunk
                        : std::min(device_->preferred_rows(), kModestStepRows)),
+        request_(guided_request()),
         options_(options_for_cases()),
         traffic_(*files_.checkpoint, *device_, settings.kv),
         bandwidth_(device_->measure_bandwidth()),  // while the memory is still free
@@ -121,10 +128,27 @@ class Bench {
       warm_up(what);
       results.push_back(measure(what));
     }
-    return {Setup(settings_, files_, *device_, loaded_), bandwidth_, std::move(results)};
+    status.clear();
+    BenchReport report{Setup(settings_, files_, *device_, loaded_), bandwidth_, std::move(results)};
+    report.turns = measure_turns(settings_, loaded_,
+                                 folder_ ? [this] { restart(); } : std::function<void()>());
+    report.schema_file = settings_.schema_file.value_or("");
+    return report;
   }
 
  private:
+  Request guided_request() {
+    const std::optional<std::string> schema = read_schema(settings_);
+    if (!schema) return {};
+    chat_.emplace(*files_.checkpoint);
+    return chat_->prepare({.prompt = std::vector<Token>{0}, .schema = schema}).request;
+  }
+
+  void restart() {
+    loaded_.engine.reset();
+    loaded_ = LoadedEngine(settings_, *device_, *files_.checkpoint, options_);
+  }
+
   Schedule schedule_of(const BenchCase& what) const {
     const int width = settings_.draft.width;
     const bool chain = width > 0 && !settings_.draft.lookup.value_or(false);
@@ -132,7 +156,7 @@ class Bench {
     return {what, settings_.bench.repeat, step_rows_, drafts(settings_) ? lane_rows : 1};
   }
 
-  EngineOptions options_for_cases() const {
+  EngineOptions options_for_cases() {
     EngineOptions options = engine_options(settings_, files_);
     if (!drafts(settings_)) options.draft.kind = DrafterKind::kOff;
     int needed = 0;
@@ -140,9 +164,18 @@ class Bench {
       needed = std::max(needed, schedule_of(what).context());
       options.lanes = std::max(options.lanes, what.lanes);
     }
+    for (const int depth : settings_.bench.depth) {
+      for (const int turn : settings_.bench.turn) needed = std::max(needed, depth + turn + 1);
+    }
     if (options.context == 0) options.context = needed;
     if (options.context < needed) {
       fail_usage("these cases need a context of {}; raise --context or leave it out", needed);
+    }
+    if (chat_) options.tokens = chat_->tokenizer().size();
+    if (settings_.cache.on.value_or(false)) add_cache(settings_, files_, *device_, options);
+    // Synthetic prompts must neither meet those of an earlier run nor push real ones out.
+    if (std::string& folder = options.cache.folder; !folder.empty()) {
+      folder = folder_.emplace(folder).path();
     }
     return options;
   }
@@ -155,7 +188,7 @@ class Bench {
     const Stopwatch watch;
     while (watch.seconds() < kWarmUpSeconds) {
       const Workload workload(*loaded_.engine, what.lanes, schedule.prompt_tokens,
-                              schedule.max_tokens);
+                              schedule.max_tokens, request_);
       while (!loaded_.engine->idle() && watch.seconds() < kWarmUpSeconds) loaded_.engine->step();
     }
   }
@@ -166,7 +199,8 @@ class Bench {
     BenchResult result{what};
     std::vector<Sample> samples;
     while (std::ssize(samples) < settings_.bench.repeat) {
-      Workload workload(*loaded_.engine, what.lanes, schedule.prompt_tokens, schedule.max_tokens);
+      Workload workload(*loaded_.engine, what.lanes, schedule.prompt_tokens, schedule.max_tokens,
+                        request_);
       const Sample reading = workload.prefill(what.depth);
       for (int run = 0; run < schedule.runs; ++run) {
         samples.push_back(decodes ? workload.decode(what.length) : reading);
@@ -208,7 +242,10 @@ class Bench {
   std::vector<BenchCase> cases_;
   std::unique_ptr<Device> device_;
   ModelFiles files_;
-  int step_rows_;  // the fewest that the engine may choose
+  int step_rows_;                  // the fewest that the engine may choose
+  std::optional<ChatModel> chat_;  // with --schema
+  std::optional<TemporaryFolder> folder_;
+  Request request_;
   EngineOptions options_;
   Traffic traffic_;
   double bandwidth_;
@@ -221,6 +258,9 @@ Exit bench(const Settings& settings) {
   if (!settings.bench.url.empty()) return bench_url(settings);
   if (settings.draft.forced && !drafts(settings)) {
     fail_usage("--force-accepted needs a drafter: give --draft");
+  }
+  if (!settings.bench.turn.empty() && !settings.cache.on.value_or(false)) {
+    fail_usage("--turn needs --cache on");
   }
   const BenchReport report = Bench(settings).run();
   if (settings.json) {

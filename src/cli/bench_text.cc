@@ -53,12 +53,27 @@ void print_rounds(const BenchReport& report) {
   print_table(table, "<>>>>>>>>>>>><<");
 }
 
+void print_turns(const BenchReport& report) {
+  Table table{{"turn", "depth", "restart", "first token ms", "reused", "tier"}};
+  for (const TurnResult& turn : report.turns) {
+    table.push_back({std::to_string(turn.length), std::to_string(turn.depth),
+                     turn.restart ? "yes" : "no", milliseconds(turn.seconds),
+                     std::to_string(turn.cache.reused),
+                     turn.cache.reused > 0 ? tier_name(turn.cache.tier) : "-"});
+  }
+  if (table.size() == 1) return;
+  print("\n");
+  print_table(table, ">><>><");
+}
+
 }  // namespace
 
 void print_text(const BenchReport& report) {
   print_setup(report.setup);
+  if (!report.schema_file.empty()) print("\nthe replies are held to {}\n", report.schema_file);
   print_steps(report);
   print_rounds(report);
+  print_turns(report);
 }
 
 }  // namespace lockstep::cli

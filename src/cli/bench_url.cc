@@ -90,6 +90,11 @@ Exit bench_url(const Settings& settings) {
     print_report(report);
   }
   for (const LoadResult& result : report.results) {
+    if (result.cached_tokens > 0) {
+      log::warning(
+          "at --lanes {} the server took {} prompt tokens from its cache, which flatters it",
+          result.lanes, result.cached_tokens);
+    }
     if (result.failures == 0) continue;
     fail("{} of {} requests failed at --lanes {}; the first: {}", result.failures, plan.requests,
          result.lanes, result.first_failure);

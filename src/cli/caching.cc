@@ -23,7 +23,7 @@ constexpr size_t kMostDefaultHostBytes = size_t{16} << 30;
 
 // It stands for the contents, which would take too long to read. No program can set a ctime back.
 std::string stamp_of(const fs::path& file) {
-  struct stat facts {};
+  struct stat facts{};
   if (stat(file.c_str(), &facts) != 0) return "none\n";
   return fmt::format("{:?} {} {} {}.{} {}.{}\n", fs::canonical(file).string(), facts.st_ino,
                      facts.st_size, facts.st_mtim.tv_sec, facts.st_mtim.tv_nsec,

@@ -67,7 +67,7 @@ void check_bench_form(const CLI::App& app, const Settings& settings) {
 
 // Likewise only flags, so that --cache off overrides a file that sets the cache up.
 void check_cache_flags(const CLI::App& app, const Verb& verb, const Settings::Cache& cache) {
-  if (!find_setting("cache", verb.bit)) return;
+  if (!find_setting("cache-dir", verb.bit)) return;
   const bool on = cache.on.value_or(verb.bit != kEitherBench);
   for (const char* flag :
        {"--cache-memory", "--cache-host-memory", "--cache-dir", "--cache-disk"}) {

@@ -80,4 +80,9 @@ std::optional<std::string> given_text(const Settings& settings) {
   return read_input(settings.prompt_file.value_or("-"));
 }
 
+std::optional<std::string> read_schema(const Settings& settings) {
+  if (!settings.schema_file) return std::nullopt;
+  return read_text_file(*settings.schema_file, kMostPromptBytes);
+}
+
 }  // namespace lockstep::cli

@@ -21,4 +21,7 @@ std::string input_name(const std::string& path);
 // leaves only a terminal.
 std::optional<std::string> given_text(const Settings& settings);
 
+// The text of --schema.
+std::optional<std::string> read_schema(const Settings& settings);
+
 }  // namespace lockstep::cli

@@ -192,12 +192,14 @@ struct CheckResult {
 
   // No reply went on from a draft, which is where most could go wrong.
   bool weak() const { return drafts && accepted == 0; }
+  bool missed() const { return cache && cache->hits < cache->wanted; }
 };
 
 struct VerifyReport {
   std::string path;
   std::string device;
   std::vector<std::string> requests;  // their names
+  std::vector<std::string> cache_requests;
   int reply_tokens = 0;
   std::optional<int> forced;
   std::vector<CheckResult> checks;

@@ -22,6 +22,10 @@ Json or_null(const std::optional<T>& value) {
 
 Json path_or_null(const std::string& path) { return path.empty() ? Json() : Json(path); }
 
+Json tier_or_null(const CacheReport& cache) {
+  return cache.reused > 0 ? Json(tier_name(cache.tier)) : Json();
+}
+
 const char* finish_name(FinishReason reason) {
   if (reason == FinishReason::kCancelled) return "cancelled";
   return reason == FinishReason::kLength || reason == FinishReason::kContext ? "length" : "stop";
@@ -65,7 +69,7 @@ Json cache_use_object(const CacheUse& use, size_t prompt_tokens) {
   return {{"reused_tokens", use.reused},
           {"matched_tokens", use.matched},
           {"evicted_tokens", use.evicted},
-          {"tier", use.reused > 0 ? Json(tier_name(use.tier)) : Json()},
+          {"tier", tier_or_null(use)},
           {"first_difference",
            differs ? Json{{"token", use.matched}, {"message", or_null(use.message)}} : Json()}};
 }
@@ -145,6 +149,16 @@ Json result_object(const BenchResult& result, bool forced) {
           {"lane_0_digest", or_null(result.lane_0_digest)}};
 }
 
+Json turn_object(const TurnResult& turn) {
+  return {{"length", turn.length},
+          {"depth", turn.depth},
+          {"restart", turn.restart},
+          {"first_token_ms", turn.seconds * 1000},
+          {"samples", array_of(turn.samples, [](double seconds) { return seconds * 1000; })},
+          {"reused_tokens", turn.cache.reused},
+          {"tier", tier_or_null(turn.cache)}};
+}
+
 Json milliseconds(const std::optional<Percentiles>& seconds) {
   if (!seconds) return nullptr;
   return {{"p50", seconds->p50 * 1000}, {"p99", seconds->p99 * 1000}};
@@ -155,6 +169,7 @@ Json load_object(const LoadResult& result) {
           {"failures", result.failures},
           {"seconds", result.seconds},
           {"prompt_tokens", or_null(result.prompt_tokens)},
+          {"cached_tokens", result.cached_tokens},
           {"goodput", result.goodput},
           {"request_tokens_per_second", or_null(result.decode_rate)},
           {"first_token_ms", milliseconds(result.first_token_seconds)},
@@ -171,12 +186,21 @@ Json difference_object(const std::optional<Difference>& difference) {
           {"actual", difference->actual}};
 }
 
+Json hits_object(const std::optional<CacheHits>& count) {
+  if (!count) return nullptr;
+  return {{"tier", tier_name(count->tier)},
+          {"hits", count->hits},
+          {"expected_hits", count->wanted},
+          {"reused_tokens", count->reused_tokens}};
+}
+
 Json check_object(const CheckResult& check) {
   return {{"name", check.name},
           {"same", !check.difference},
           {"drafted_tokens", check.drafted},
           {"accepted_tokens", check.accepted},
           {"weak", check.weak()},
+          {"cache", hits_object(check.cache)},
           {"difference", difference_object(check.difference)}};
 }
 
@@ -275,6 +299,8 @@ void print_json(const BenchReport& report) {
   object["results"] = array_of(report.results, [&](const BenchResult& result) {
     return result_object(result, forced.has_value());
   });
+  object["turns"] = array_of(report.turns, turn_object);
+  object["schema"] = path_or_null(report.schema_file);
   print_object(object);
 }
 
@@ -293,6 +319,7 @@ void print_json(const VerifyReport& report) {
                 {"model", report.path},
                 {"device", report.device},
                 {"requests", report.requests},
+                {"cache_requests", report.cache_requests},
                 {"reply_tokens", report.reply_tokens},
                 {"forced_accepted", or_null(report.forced)},
                 {"same", report.same()},

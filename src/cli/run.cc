@@ -34,12 +34,6 @@ void check_combination(const Settings& settings, const std::optional<std::string
   }
 }
 
-std::optional<std::string> read_schema(const Settings& settings) {
-  constexpr size_t kMostBytes = 16 << 20;
-  if (!settings.schema_file) return std::nullopt;
-  return read_text_file(*settings.schema_file, kMostBytes);
-}
-
 // While the user types, another thread has the engine, and does the cache's chores.
 std::optional<std::string> await_message(LineEditor& editor, Interrupts& interrupts,
                                          Engine& engine) {

@@ -27,47 +27,47 @@ T read(const ValueKind<T>& kind, std::string_view text, std::string_view source)
 }
 
 template <class Member>
-Member& member_of(Settings& settings, Member Settings::*member) {
+Member& member_of(Settings& settings, Member Settings::* member) {
   return settings.*member;
 }
 
 template <class Member>
-Member& member_of(Settings& settings, Member Settings::Draft::*member) {
+Member& member_of(Settings& settings, Member Settings::Draft::* member) {
   return settings.draft.*member;
 }
 
 template <class Member>
-Member& member_of(Settings& settings, Member Settings::Cache::*member) {
+Member& member_of(Settings& settings, Member Settings::Cache::* member) {
   return settings.cache.*member;
 }
 
 template <class Member>
-Member& member_of(Settings& settings, Member Settings::Bench::*member) {
+Member& member_of(Settings& settings, Member Settings::Bench::* member) {
   return settings.bench.*member;
 }
 
 template <class Member>
-Member& member_of(Settings& settings, Member Settings::Eval::*member) {
+Member& member_of(Settings& settings, Member Settings::Eval::* member) {
   return settings.eval.*member;
 }
 
 template <class Member>
-Member& member_of(Settings& settings, Member Settings::Reference::*member) {
+Member& member_of(Settings& settings, Member Settings::Reference::* member) {
   return settings.reference.*member;
 }
 
 template <class Member>
-Member& member_of(Settings& settings, Member Settings::Quantize::*member) {
+Member& member_of(Settings& settings, Member Settings::Quantize::* member) {
   return settings.quantize.*member;
 }
 
 template <class Member>
-Member& member_of(Settings& settings, Member Settings::Serve::*member) {
+Member& member_of(Settings& settings, Member Settings::Serve::* member) {
   return settings.serve.*member;
 }
 
 template <class Member>
-Member& member_of(Settings& settings, Member SamplingOverrides::*member) {
+Member& member_of(Settings& settings, Member SamplingOverrides::* member) {
   return settings.sampling.*member;
 }
 
@@ -132,7 +132,7 @@ std::vector<Setting> make_table() {
   using S = Settings;
   constexpr unsigned kGenerators = kRun | kServe | kBench | kInfo | kVerify;
   constexpr unsigned kLoaders = kGenerators | kEitherEval;
-  constexpr unsigned kCachers = kRun | kServe | kInfo;
+  constexpr unsigned kCachers = kRun | kServe | kBench | kInfo;
   constexpr unsigned kAskers = kRun | kEvalTasks;
   const auto devices = choice<DeviceKind>(
       {{"auto", DeviceKind::kAuto}, {"cpu", DeviceKind::kCpu}, {"cuda", DeviceKind::kCuda}});
@@ -190,6 +190,10 @@ std::vector<Setting> make_table() {
        "Prompt tokens to time in each lane; 0 for none (default: 512; with --url, 32)"},
       {"decode", kEitherBench, listed(&S::Bench::decode, whole_number(0, kMostTokens)),
        "Reply tokens to time in each lane; 0 for none (default: 128)"},
+      {"turn", kBench, listed(&S::Bench::turn, whole_number(1, kMostTokens)),
+       "With --cache on, time the first token of N new tokens after --depth cached ones"},
+      {"schema", kBench, one(&S::schema_file, file_name()),
+       "Hold the replies to the JSON Schema in this file"},
       {"depth", kBench, listed(&S::Bench::depth, whole_number(0, kMostTokens)),
        "Tokens that each lane holds before the timing starts (default: 0)"},
       {"lanes", kEitherBench, listed(&S::Bench::lanes, whole_number(1, kMaxLanes)),
@@ -303,8 +307,8 @@ std::vector<Setting> make_table() {
       {"force-accepted", kBench | kVerify, one(&S::Draft::forced, whole_number(0, kMaxDrafts)),
        "Accept N guesses in each round, right or wrong: the text is then not the model's"},
 
-      {"cache", kCachers, one(&S::Cache::on, on_or_off()),
-       "Read a prompt's known beginning only once, which changes no token (default: on)"},
+      {"cache", kCachers | kVerify, one(&S::Cache::on, on_or_off()),
+       "The prefix cache, which changes no token (default: on; for bench, off)"},
       {"cache-memory", kCachers, one(&S::Cache::memory, byte_size_or_zero()),
        "The device's memory for the cache (default: a share of what is spare)"},
       {"cache-host-memory", kCachers, one(&S::Cache::host_memory, byte_size_or_zero()),

@@ -70,6 +70,8 @@ Sampling seeded_sampling(uint64_t seed) {
 
 class Recorder final : public Listener {
  public:
+  void on_start(const CacheReport& report) override { cache = report; }
+
   void on_round(int round_drafted, int round_accepted) override {
     drafted += round_drafted;
     accepted += round_accepted;
@@ -83,6 +85,7 @@ class Recorder final : public Listener {
   void on_failure(std::string_view cause) override { failure = cause; }
   void on_finish(Finish /*reason*/, int /*rounds*/) override {}
 
+  CacheReport cache;
   Draws draws;
   int drafted = 0;
   int accepted = 0;
@@ -106,8 +109,11 @@ Outcome run_trials(Engine& engine, std::span<const Trial> trials, Arrival arriva
   std::vector<std::shared_ptr<Recorder>> recorders;
   for (const Trial& trial : trials) {
     engine.submit(trial.request, recorders.emplace_back(std::make_shared<Recorder>()));
+    const bool in_turn = arrival == Arrival::kInTurn;
+    if (in_turn && trial.arrives_with_next) continue;
     engine.step();
-    while (arrival == Arrival::kAlone && !engine.idle()) engine.step();
+    while (arrival != Arrival::kTogether && !engine.idle()) engine.step();
+    while (in_turn && engine.has_chores()) engine.step();
   }
   while (!engine.idle()) engine.step();
 
@@ -116,6 +122,7 @@ Outcome run_trials(Engine& engine, std::span<const Trial> trials, Arrival arriva
   for (const auto& recorder : recorders) {
     if (const auto& cause = recorder->failure) fail("{}", *cause);
     outcome.replies.push_back(std::move(recorder->draws));
+    outcome.caches.push_back(recorder->cache);
     outcome.drafted += recorder->drafted;
     outcome.accepted += recorder->accepted;
   }

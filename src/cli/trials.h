@@ -15,6 +15,8 @@ namespace lockstep::cli {
 struct Trial {
   std::string name;
   Request request;
+  int cached = 0;  // the fewest tokens of the prompt that a cache must serve
+  bool arrives_with_next = false;
 };
 
 // Each built-in prompt, or that of --prompt-file, greedy and seeded with penalties. No token ends a
@@ -24,10 +26,12 @@ std::vector<Trial> make_trials(const Settings& settings, const ChatModel& model)
 enum class Arrival {
   kAlone,     // each when the one before has ended
   kTogether,  // a step apart, so that prompts are read beside other lanes' replies
+  kInTurn,    // as alone, after the cache's chores; but see Trial::arrives_with_next
 };
 
 struct Outcome {
   std::vector<Draws> replies;
+  std::vector<CacheReport> caches;
   int drafted = 0;
   int accepted = 0;
 };

@@ -1,7 +1,9 @@
 #include <algorithm>
 
+#include "cli/cache_trials.h"
 #include "cli/loading.h"
 #include "cli/reports.h"
+#include "cli/temporary_folder.h"
 #include "cli/terminal.h"
 #include "cli/trials.h"
 #include "cli/verbs.h"
@@ -23,7 +25,8 @@ struct Check {
   std::string name;
   std::optional<EngineOptions> engine;  // absent to go on with the engine of the row before
   Arrival arrival = Arrival::kTogether;
-  std::optional<Shape> shape;  // of the drafts, in place of the engine's own
+  std::optional<Shape> shape;     // of the drafts, in place of the engine's own
+  std::optional<CacheTier> tier;  // it runs the cache's trials, which this must serve
 };
 
 class Verification {
@@ -41,6 +44,9 @@ class Verification {
     VerifyReport report = heading();
     if (!settings_.json) print_heading(report);
     const Outcome reference = perform({"reference", plain, Arrival::kAlone});
+    if (tries_cache_) cache_trials_ = make_cache_trials(trials_, *loaded_->engine);
+    const Outcome cold = run_trials(*loaded_->engine, cache_trials_, Arrival::kAlone);
+    for (const Trial& trial : cache_trials_) report.cache_requests.push_back(trial.name);
     for (const Check& check : checks) {
       const Outcome outcome = perform(check);
       CheckResult& result = report.checks.emplace_back();
@@ -48,7 +54,9 @@ class Verification {
       result.drafts = loaded_->draft.kind != DrafterKind::kOff;
       result.drafted = outcome.drafted;
       result.accepted = outcome.accepted;
-      result.difference = first_difference(reference.replies, outcome.replies);
+      if (check.tier) result.cache = count_hits(cache_trials_, outcome, *check.tier);
+      result.difference =
+          first_difference((check.tier ? cold : reference).replies, outcome.replies);
       if (!settings_.json) print_result(result);
     }
     return report;
@@ -63,13 +71,15 @@ class Verification {
     options.lanes = static_cast<int>(trials_.size());
     options.tokens = model_.tokenizer().size();
     int needed = 0;
-    for (const auto& [name, request] : trials_) {
+    for (const Trial& trial : trials_) {
+      const Request& request = trial.request;
       needed = std::max(needed, static_cast<int>(request.prompt.size()) + request.max_tokens);
     }
     if (options.context == 0) options.context = needed;
     if (options.context < needed) {
       fail_usage("these requests need a context of {}; raise --context or leave it out", needed);
     }
+    if (tries_cache_) options.context = std::max(options.context, kCacheTrialContext);
     return options;
   }
 
@@ -89,6 +99,7 @@ class Verification {
       add_drafter(DrafterKind::kMtp, plain, checks);
     }
     if (chosen == DrafterKind::kModel) add_drafter(DrafterKind::kModel, plain, checks);
+    if (chosen == DrafterKind::kOff) add_cache_checks("", plain, checks);
     return checks;
   }
 
@@ -113,18 +124,49 @@ class Verification {
     checks.push_back({.name = fmt::format("{}, chain of {}", name, width), .shape = Shape{width}});
     checks.push_back({.name = fmt::format("{}, tree of {}+{}", name, trunk, branches),
                       .shape = Shape{trunk, branches}});
+    options.draft.width = width;
+    add_cache_checks(name + ", ", options, checks);
+  }
+
+  // The second engine is the restart, and has the host's memory in place of the device's.
+  void add_cache_checks(const std::string& prefix, EngineOptions options,
+                        std::vector<Check>& checks) const {
+    if (!tries_cache_) return;
+    options.lanes = kCacheTrialLanes;
+    options.context = kCacheTrialContext;
+    options.cache.on = true;
+    for (const CacheTier tier : {CacheTier::kDevice, CacheTier::kDisk, CacheTier::kHost}) {
+      checks.push_back({.name = fmt::format("{}{} cache", prefix, tier_name(tier)),
+                        .engine = tier == CacheTier::kHost ? std::nullopt : std::optional(options),
+                        .arrival = Arrival::kInTurn,
+                        .tier = tier});
+    }
+  }
+
+  void load(EngineOptions options, std::optional<CacheTier> tier) {
+    loaded_.reset();
+    if (tier == CacheTier::kDevice) folder_.emplace(std::filesystem::temp_directory_path());
+    if (tier) {
+      options.cache =
+          cache_for_trials(tier == CacheTier::kDevice ? *tier : CacheTier::kHost,
+                           plan_memory(*device_, *files_.checkpoint, options), folder_->path());
+    }
+    loaded_.emplace(settings_, *device_, *files_.checkpoint, options);
   }
 
   Outcome perform(const Check& check) {
-    // This destroys the last engine before it makes the next.
-    if (check.engine) loaded_.emplace(settings_, *device_, *files_.checkpoint, *check.engine);
+    if (check.engine) load(*check.engine, check.tier);
     if (const auto& shape = check.shape) {
       loaded_->engine->reshape_drafts(shape->width, shape->branches,
                                       settings_.draft.lookup.value_or(false));
     }
     StatusLine status(settings_);
     status.show(check.name);
-    return run_trials(*loaded_->engine, trials_, check.arrival);
+    std::vector<Trial> trials = check.tier ? cache_trials_ : trials_;
+    if (check.tier == CacheTier::kHost) {
+      for (Trial& trial : trials) trial.request.cache.scope = "not yet on the disk";
+    }
+    return run_trials(*loaded_->engine, trials, check.arrival);
   }
 
   VerifyReport heading() const {
@@ -153,12 +195,17 @@ class Verification {
     const std::string counts =
         result.drafts ? fmt::format(", {} of {} drafts accepted", result.accepted, result.drafted)
                       : "";
-    print("{:<24}{}{}{}\n", result.name, result.difference ? "DIFFERENT" : "same", counts,
+    const std::string hits =
+        result.cache
+            ? fmt::format(", {}{} of {} hits, {} tokens reused", result.missed() ? "ONLY " : "",
+                          result.cache->hits, result.cache->wanted, result.cache->reused_tokens)
+            : "";
+    print("{:<24}{}{}{}{}\n", result.name, result.difference ? "DIFFERENT" : "same", hits, counts,
           result.weak() ? ", so this check is weak" : "");
     if (const auto& found = result.difference) {
       print("  request {} ({}), position {}: the {} is {}, not {}\n", found->request,
-            trials_[found->request].name, found->position, found->field, found->actual,
-            found->expected);
+            (result.cache ? cache_trials_ : trials_)[found->request].name, found->position,
+            found->field, found->actual, found->expected);
     }
   }
 
@@ -167,6 +214,9 @@ class Verification {
   ModelFiles files_;
   ChatModel model_;
   std::vector<Trial> trials_;
+  const bool tries_cache_ = settings_.cache.on.value_or(true);
+  std::vector<Trial> cache_trials_;
+  std::optional<TemporaryFolder> folder_;
   std::optional<LoadedEngine> loaded_;
 };
 
@@ -176,6 +226,9 @@ Exit verify(const Settings& settings) {
   const VerifyReport report = Verification(settings).run();
   if (settings.json) print_json(report);
   if (!report.same()) fail("a reply differs from the reference");
+  if (std::ranges::any_of(report.checks, &CheckResult::missed)) {
+    fail("the cache served too few requests to be checked: memory or TMPDIR may be short of room");
+  }
   if (!settings.json) print("\nevery token and log-probability has the same bits\n");
   return Exit::kSuccess;
 }

@@ -9,7 +9,6 @@
 #include "cli/stopwatch.h"
 
 namespace lockstep::cli {
-namespace {
 
 std::vector<Token> synthetic_prompt(int lane, int tokens, int vocabulary) {
   std::vector<Token> prompt(tokens);
@@ -20,10 +19,17 @@ std::vector<Token> synthetic_prompt(int lane, int tokens, int vocabulary) {
   return prompt;
 }
 
-}  // namespace
+std::string fresh_scope() {
+  static int count = 0;
+  return std::to_string(++count);
+}
 
 class Workload::Sequence final : public Listener {
  public:
+  void on_start(const CacheReport& cache) override {
+    if (cache.reused > 0) fail("a prompt that was to be read came from the cache");
+  }
+
   void on_prompt_progress(int tokens_read) override { position = tokens_read; }
 
   bool on_token(const Draw& draw) override {
@@ -34,7 +40,12 @@ class Workload::Sequence final : public Listener {
 
   void on_round(int drafted, int /*accepted*/) override { drafted_in_step = drafted; }
   void on_failure(std::string_view cause) override { failure = cause; }
-  void on_finish(Finish /*reason*/, int /*rounds*/) override { ended = true; }
+
+  void on_finish(Finish reason, int /*rounds*/) override {
+    ended = true;
+    if (reason != Finish::kStopToken) return;
+    failure = "a reply completed --schema too soon: give one whose values are longer than --decode";
+  }
 
   Engine::RequestId id = 0;
   int position = 0;  // tokens that the model has read
@@ -46,14 +57,16 @@ class Workload::Sequence final : public Listener {
   std::optional<std::string> failure;
 };
 
-Workload::Workload(Engine& engine, int lanes, int prompt_tokens, int max_tokens) : engine_(engine) {
+Workload::Workload(Engine& engine, int lanes, int prompt_tokens, int max_tokens, Request request)
+    : engine_(engine) {
+  request.sampling = {.temperature = 0};
+  request.max_tokens = max_tokens;
   const int vocabulary = engine.model().config().vocabulary;
   for (int lane = 0; lane < lanes; ++lane) {
     const auto& sequence = sequences_.emplace_back(std::make_shared<Sequence>());
-    sequence->id = engine.submit({.prompt = synthetic_prompt(lane, prompt_tokens, vocabulary),
-                                  .sampling = {.temperature = 0},
-                                  .max_tokens = max_tokens},
-                                 sequence);
+    request.prompt = synthetic_prompt(lane, prompt_tokens, vocabulary);
+    request.cache.scope = fresh_scope();
+    sequence->id = engine.submit(request, sequence);
   }
 }
 

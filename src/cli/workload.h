@@ -10,6 +10,12 @@
 
 namespace lockstep::cli {
 
+// The same whatever the number of lanes, and unlike every other lane's at each position.
+std::vector<Token> synthetic_prompt(int lane, int tokens, int vocabulary);
+
+// A scope of the cache that no request of this process has had.
+std::string fresh_scope();
+
 // Totals over the timed steps.
 struct Sample {
   double seconds = 0;
@@ -24,11 +30,11 @@ struct Sample {
   double tokens_per_second() const { return tokens / seconds; }
 };
 
-// Lanes that start together on an idle engine and decode greedily, with no stop token. A lane's
-// prompt is the same whatever the number of lanes, and differs from every other's at each position.
+// Lanes that start together on an idle engine and decode greedily. No cache holds their prompts.
 class Workload {
  public:
-  Workload(Engine& engine, int lanes, int prompt_tokens, int max_tokens);
+  // Of `request`, only the guide and its stop tokens count.
+  Workload(Engine& engine, int lanes, int prompt_tokens, int max_tokens, Request request);
   // Leaves the engine idle.
   ~Workload();
   Workload(const Workload&) = delete;

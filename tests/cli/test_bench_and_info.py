@@ -53,6 +53,16 @@ def test_the_table_has_the_same_digest(lockstep, gguf, report):
     assert report["device"] in table
 
 
+def test_bench_under_a_schema(lockstep, gguf, report, tmp_path):
+    (path := tmp_path / "schema.json").write_text('{"type": "array", "minItems": 1000}')
+    case = "bench", gguf, "--prefill", 0, "--decode", 8, "--kv", "f16", "--schema", path
+    held = lockstep.json(*case)
+    assert held["schema"] == str(path) and report["schema"] is None
+    assert held["results"][0]["digest"] != report["results"][0]["digest"]
+    path.write_text('{"const": 1}')
+    assert "completed --schema too soon" in lockstep.error(*case)
+
+
 def test_cases_that_cannot_be_measured(lockstep, gguf):
     assert "nothing" in lockstep.error("bench", gguf, "--prefill", 0, "--decode", 0, code=2)
     assert "context of 513" in lockstep.error("bench", gguf, "--context", 100, code=2)

@@ -120,6 +120,7 @@ def test_every_concurrency_sends_the_same_prompts_in_full_waves(lockstep, peer):
     assert len(timed) == 24 and len(set(timed)) == 12 and set(timed[:12]) == set(timed[12:])
     assert {len(prompt.split()) for prompt in timed} == {50}
     assert sum(request["prompt"] in timed for request in peer.requests) == 24
+    assert len({request.pop("cache_salt") for request in peer.requests}) == len(peer.requests)
     assert peer.requests[-1] | {"prompt": ""} == {
         "model": "first",
         "prompt": "",
@@ -135,6 +136,18 @@ def test_every_concurrency_sends_the_same_prompts_in_full_waves(lockstep, peer):
     for result in report["results"]:
         assert (result["failures"], result["prompt_tokens"]) == (0, PROMPT_TOKENS)
         assert result["goodput"] == pytest.approx(12 * 20 / result["seconds"])
+
+
+def test_hits_of_a_cache_that_ignores_the_salt_are_reported(lockstep, peer):
+    def respond(request):
+        events = reply(request)
+        events[-2]["usage"]["prompt_tokens_details"] = {"cached_tokens": 16}
+        return events
+
+    peer.respond = respond
+    done = lockstep("bench", "--url", peer.url, "--decode", 20, "--requests", 2, "--json")
+    assert json.loads(done.stdout)["results"][0]["cached_tokens"] == 32
+    assert done.returncode == 0 and "32 prompt tokens from its cache" in done.stderr
 
 
 def test_the_digest_depends_on_the_text_and_not_on_its_framing(lockstep, peer):

@@ -46,6 +46,13 @@ def test_json_has_the_documented_fields(lockstep, folder, cases):
         "rounds": case["answer_length"] - 1,
         "drafted_tokens": 0,
         "accepted_tokens": 0,
+        "cache": {
+            "reused_tokens": 0,
+            "matched_tokens": 0,
+            "evicted_tokens": 0,
+            "tier": None,
+            "first_difference": None,
+        },
     }
     assert len(logprobs) == case["answer_length"]
     assert all(struct.unpack("f", struct.pack("f", value))[0] == value for value in logprobs)

@@ -123,3 +123,11 @@ def test_the_two_forms_keep_their_flags_apart(lockstep, gguf):
     assert "--seed needs --tasks" in lockstep.error("eval", gguf, "--seed", 1, code=2)
     mixed = "eval", gguf, "--tasks", "a", "--text", "b"
     assert "--text has no meaning with --tasks" in lockstep.error(*mixed, code=2)
+
+
+def test_a_list_of_lanes_that_is_meant_for_bench(lockstep, gguf, tmp_path):
+    (config := tmp_path / "lockstep.toml").write_text("lanes = [1, 8]")
+    text, tasks = ("--context", 8), ("--tasks", "-", *FAST)
+    for form in text, tasks:
+        asked = "eval", gguf, *form, "--config", config
+        lockstep.output(*asked, stdin=as_lines(CASES[:1]), env={"LOCKSTEP_LANES": "1,8"})

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <random>
 
 #include "base/error.h"
 #include "cli/load/event_reader.h"
@@ -54,6 +55,12 @@ std::string failure_of(const HttpCall& call) {
                      error_message(call.refusal), call.status == 401 ? " (see --api-key)" : "");
 }
 
+// A server that knows `cache_salt` then reads the whole prompt, whatever it has seen before.
+std::string new_salt() {
+  static std::mt19937_64 random(std::random_device{}());
+  return fmt::format("{:016x}", random());
+}
+
 std::string request_body(const std::string& model, const std::string& prompt, int tokens) {
   Json body;
   body["model"] = model;
@@ -61,6 +68,7 @@ std::string request_body(const std::string& model, const std::string& prompt, in
   body["max_tokens"] = tokens;
   body["temperature"] = 0;
   body["ignore_eos"] = true;
+  body["cache_salt"] = new_salt();
   body["stream"] = true;
   body["stream_options"]["include_usage"] = true;
   return body.dump(-1, ' ', false, Json::error_handler_t::replace);
@@ -107,6 +115,8 @@ class StreamReader {
     if (const Json& count = member(usage, "prompt_tokens"); count.is_number_integer()) {
       completion_.prompt_tokens = count.get<int>();
     }
+    const Json& cached = member(member(usage, "prompt_tokens_details"), "cached_tokens");
+    if (cached.is_number_integer()) completion_.cached_tokens = cached.get<int>();
   }
 
   std::string shortcoming() const {

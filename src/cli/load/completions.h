@@ -14,6 +14,7 @@ namespace lockstep::cli {
 struct Completion {
   std::string failure;  // empty if it came whole, with as many tokens as were asked for
   int64_t prompt_tokens = 0;
+  int64_t cached_tokens = 0;  // of those, as the server says
   std::string text;
   std::vector<double> arrivals;  // of each chunk that held text
   double finished = 0;           // no token came later
@@ -21,7 +22,7 @@ struct Completion {
 
 std::string first_model(HttpClient& client);
 
-// Asks for `tokens` greedy tokens after each prompt, all at once.
+// Asks for `tokens` greedy tokens after each prompt, all at once. Each has a new cache_salt.
 std::vector<Completion> complete(HttpClient& client, const std::string& model,
                                  std::span<const std::string> prompts, int tokens);
 

@@ -65,6 +65,7 @@ class Tally {
       return;
     }
     prompt_tokens_ += reply.prompt_tokens;
+    cached_tokens_ += reply.cached_tokens;
     digest_ = digest(std::as_bytes(std::span(reply.text)), digest_);
 
     const std::vector<double>& arrivals = reply.arrivals;
@@ -85,6 +86,7 @@ class Tally {
     result.failures = failures_;
     result.first_failure = first_failure_;
     result.seconds = seconds;
+    result.cached_tokens = cached_tokens_;
     result.goodput = completed * reply_tokens_ / seconds;
     if (!waits_.empty()) result.prompt_tokens = static_cast<double>(prompt_tokens_) / completed;
     if (const auto rates = percentiles(rates_)) result.decode_rate = rates->p50;
@@ -99,6 +101,7 @@ class Tally {
   int failures_ = 0;
   std::string first_failure_;
   int64_t prompt_tokens_ = 0;
+  int64_t cached_tokens_ = 0;
   uint64_t digest_ = 0;
   std::vector<double> waits_;  // for the first token, of each request that completed
   std::vector<double> gaps_;

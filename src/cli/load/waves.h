@@ -1,6 +1,7 @@
 // Load of a fixed concurrency: a wave's requests start together, and the next wave waits for all.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -32,6 +33,7 @@ struct LoadResult {
   double seconds = 0;
   double goodput = 0;                   // tokens a second
   std::optional<double> prompt_tokens;  // the mean
+  int64_t cached_tokens = 0;            // of all prompts together
   std::optional<double> decode_rate;    // the median request's tokens a second
   std::optional<Percentiles> first_token_seconds;
   std::optional<Percentiles> between_tokens_seconds;
