@@ -3,6 +3,7 @@
 #include <utility>
 #include <vector>
 
+#include "server/caching.h"
 #include "server/choices.h"
 #include "server/requests.h"
 #include "server/routes.h"
@@ -111,6 +112,7 @@ void chat_completions(const Service& service, Exchange& exchange) {
   const RequestBody body(exchange.body());
   const Field root = body.root();
   ChatRequest request = read_chat_request(root, service.limits.vocabulary);
+  request.cache_scope = read_cache_scope(service, exchange, root);
   const std::optional<int> top_logprobs = read_top_logprobs(root);
   request.top_logprobs = top_logprobs.value_or(0);
 

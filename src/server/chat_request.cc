@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "server/choices.h"
+#include "server/history.h"
 #include "server/requests.h"
 #include "server/tools.h"
 #include "server/translation.h"
@@ -19,8 +20,8 @@ ToolCall read_call(const Field& call) {
           read_arguments(function["arguments"])};
 }
 
-Message read_message(const Field& field) {
-  Message message;
+void read_message(const Field& field, std::vector<Message>& messages) {
+  Message& message = messages.emplace_back();
   const Field role = field.required()["role"];
   if (role.is("function")) refuse_functions(role);
   if (const Field call = field["function_call"]) refuse_functions(call);
@@ -32,7 +33,6 @@ Message read_message(const Field& field) {
   if (calls.size() > 0 && !role.is("assistant")) calls.refuse("needs the role assistant");
   for (const Field& call : list_entries(calls)) message.calls.push_back(read_call(call));
   if (role.is("tool")) message.call_id = field["tool_call_id"].string_or("");
-  return message;
 }
 
 void read_tools(const Field& root, Conversation& conversation) {
@@ -78,9 +78,7 @@ Conversation read_chat_conversation(const Field& root) {
   Conversation conversation;
   const Field messages = root["messages"];
   if (messages.required().size() == 0) messages.refuse("must not be empty");
-  const std::vector<Field> entries = list_entries(messages);
-  conversation.messages.reserve(entries.size());
-  for (const Field& entry : entries) conversation.messages.push_back(read_message(entry));
+  conversation.messages = read_history("", list_entries(messages), read_message);
   read_tools(root, conversation);
   read_thinking(root, conversation);
 

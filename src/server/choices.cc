@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "server/api_error.h"
+#include "server/caching.h"
 #include "server/translation.h"
 
 namespace lockstep::server {
@@ -22,10 +23,10 @@ const char* finish_name(const ReplyEnd& end) {
 class Response {
  public:
   Response(const ChoiceFormat& format, const std::string& model, bool streamed,
-           std::vector<Choice> choices, size_t prompt_tokens)
+           std::vector<Choice> choices, std::vector<CachedPrompt> prompts)
       : streamed_(streamed),
         choices_(std::move(choices)),
-        prompt_tokens_(prompt_tokens),
+        prompts_(std::move(prompts)),
         one_seed_(std::ranges::all_of(
             choices_, [&](const Choice& choice) { return choice.seed == choices_[0].seed; })),
         head_{{"id", fresh_id(format.id_prefix)},
@@ -43,6 +44,9 @@ class Response {
     if (event.kind != ReplyEvent::Kind::kEnd) return;
     choice.end = event.end;
     ++ended_;
+    // A prompt counts once, as its first choice found it: the others follow that one.
+    const size_t each = size() / prompts_.size();
+    if (event.reply % each == 0) prompts_[event.reply / each].use = event.end.cache;
   }
 
   size_t first_unfinished() const {
@@ -65,6 +69,7 @@ class Response {
     response.add("choices", taken);
     if (ended_ == size()) {
       response.add("draft", draft_counts(total(&ReplyEnd::drafted), total(&ReplyEnd::accepted)));
+      response.add("cache", cache_report(prompts_));
     }
     return response;
   }
@@ -72,12 +77,18 @@ class Response {
   // Once every choice has ended. Drafts stay out of it: OpenAI's rejected_prediction_tokens are a
   // part of completion_tokens, and ours are not.
   JsonObject usage() const {
+    size_t prompt_tokens = 0;
+    size_t cached_tokens = 0;
+    for (const CachedPrompt& prompt : prompts_) {
+      prompt_tokens += prompt.tokens;
+      cached_tokens += prompt.use.reused;
+    }
     const size_t tokens = total(&ReplyEnd::tokens);
     const JsonObject details = {{"reasoning_tokens", total(&ReplyEnd::reasoning_tokens)}};
-    return {{"prompt_tokens", prompt_tokens_},
+    return {{"prompt_tokens", prompt_tokens},
             {"completion_tokens", tokens},
-            {"total_tokens", prompt_tokens_ + tokens},
-            {"prompt_tokens_details", JsonObject{{"cached_tokens", 0}}},
+            {"total_tokens", prompt_tokens + tokens},
+            {"prompt_tokens_details", JsonObject{{"cached_tokens", cached_tokens}}},
             {"completion_tokens_details", details}};
   }
 
@@ -91,7 +102,7 @@ class Response {
   bool streamed_;
   std::vector<Choice> choices_;
   size_t ended_ = 0;
-  size_t prompt_tokens_;
+  std::vector<CachedPrompt> prompts_;
   bool one_seed_;  // false for several prompts without a given seed, each of which draws its own
   JsonObject head_;
 };
@@ -118,8 +129,8 @@ void send_stream(Exchange& exchange, Replies& replies, Response& response, bool 
       if (event->kind == Kind::kKeepAlive) {
         // A chunk, since some clients' timers do not see a comment.
         send_choice(response.first_unfinished());
-      } else if (event->kind != Kind::kToken) {  // a token leaves with the text that it completes
-        send_choice(event->reply);
+      } else if (event->kind != Kind::kStart && event->kind != Kind::kToken) {
+        send_choice(event->reply);  // a token leaves with the text that it completes
       }
     }
     if (include_usage) {
@@ -218,12 +229,12 @@ void respond_with_choices(const Service& service, Exchange& exchange, const Fiel
 
   std::vector<PreparedRequest> requests;
   std::vector<Choice> choices;
-  size_t prompt_tokens = 0;
+  std::vector<CachedPrompt> counted;
   for (ChoicePrompt& prompt : prompts) {
     Request& request = prompt.prepared.request;
     request.stop_tokens.insert(request.stop_tokens.end(), stop_tokens.begin(), stop_tokens.end());
     check_request(request, service.limits);  // before a prompt of any length is copied
-    prompt_tokens += request.prompt.size();
+    counted.push_back({request.prompt.size()});
     for (int choice = 0; choice < count; ++choice) {
       request.sampling.choice = choice;
       requests.push_back(prompt.prepared);
@@ -232,7 +243,7 @@ void respond_with_choices(const Service& service, Exchange& exchange, const Fiel
     }
   }
 
-  Response response(format, model, streamed, std::move(choices), prompt_tokens);
+  Response response(format, model, streamed, std::move(choices), std::move(counted));
   const std::unique_ptr<Replies> replies = service.start(exchange, std::move(requests));
   if (streamed) {
     send_stream(exchange, *replies, response, format.opens_with_chunk, include_usage);

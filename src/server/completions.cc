@@ -3,6 +3,7 @@
 #include <span>
 #include <utility>
 
+#include "server/caching.h"
 #include "server/choices.h"
 #include "server/routes.h"
 #include "server/translation.h"
@@ -164,6 +165,7 @@ void completions(const Service& service, Exchange& exchange) {
     suffix.refuse("is not supported: write the model's fill-in-the-middle tokens in the prompt");
   }
   ChatRequest request = read_choice_request(root, service.limits.vocabulary);
+  request.cache_scope = read_cache_scope(service, exchange, root);
   const Field limit = root["max_tokens"];
   request.max_tokens = limit ? read_token_limit(limit) : kDefaultMaxTokens;
   const bool echoed = root["echo"].boolean_or(false);

@@ -43,6 +43,12 @@ std::string_view bearer_token(std::string_view authorization) {
   return authorization.substr(std::min(start, authorization.size()));
 }
 
+// Either may be empty.
+std::array<std::string_view, 2> keys_of(const Exchange& exchange) {
+  return {bearer_token(exchange.header("Authorization").value_or("")),
+          exchange.header("x-api-key").value_or("")};
+}
+
 }  // namespace
 
 void Access::check_host(const Exchange& exchange) const {
@@ -68,14 +74,27 @@ void Access::check_origin(const Exchange& exchange) const {
 
 void Access::check_key(const Exchange& exchange) const {
   if (api_keys.empty()) return;
-  const std::string_view bearer = bearer_token(exchange.header("Authorization").value_or(""));
-  const std::string_view plain = exchange.header("x-api-key").value_or("");
+  const auto [bearer, plain] = keys_of(exchange);
   if (bearer.empty() && plain.empty()) {
     throw ApiError(401, "an API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`");
   }
   if (!is_one_of(api_keys, bearer) && !is_one_of(api_keys, plain)) {
     throw ApiError(401, "the API key is wrong");
   }
+}
+
+std::string Access::identity(const Exchange& exchange) const {
+  const auto counts = [&](std::string_view key) {
+    return api_keys.empty() ? !key.empty() : is_one_of(api_keys, key);
+  };
+  auto [one, other] = keys_of(exchange);
+  if (!counts(one)) one = other;
+  if (!counts(other)) other = one;
+  std::string digests;
+  for (const auto& digest : {sha256(std::min(one, other)), sha256(std::max(one, other))}) {
+    digests.append(digest.begin(), digest.end());
+  }
+  return digests;
 }
 
 std::string host_name(std::string_view host) {

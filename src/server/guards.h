@@ -15,6 +15,9 @@ struct Access {
   // Stops a web page from elsewhere. Call it after check_host().
   void check_origin(const Exchange& exchange) const;
   void check_key(const Exchange& exchange) const;
+  // Who asks: digests of the request's right keys, or of any that it has if none is asked for.
+  // Their headers make no difference. The length is fixed, so that any text may follow.
+  std::string identity(const Exchange& exchange) const;
 
   std::vector<std::string> api_keys;  // without any, no key is asked for
   // These are in lower case, and "*" admits all.

@@ -1,7 +1,9 @@
 // Anthropic's Messages API.
+#include <chrono>
 #include <utility>
 
 #include "server/api_error.h"
+#include "server/caching.h"
 #include "server/requests.h"
 #include "server/routes.h"
 #include "server/translation.h"
@@ -14,6 +16,10 @@ using Kind = ReplyEvent::Kind;
 // Clients drop a thinking block that has none. It is not checked when it comes back.
 constexpr std::string_view kSignature = "lockstep";
 
+// How long message_start waits to learn what was cached. After that it has the whole prompt as
+// input, and message_delta corrects it.
+constexpr std::chrono::seconds kStartPatience{1};
+
 // What is known of a message before the model runs.
 struct Heading {
   std::string model;
@@ -22,9 +28,9 @@ struct Heading {
 };
 
 JsonObject usage(const Heading& heading, const ReplyEnd& end) {
-  return {{"input_tokens", heading.prompt_tokens},
+  return {{"input_tokens", heading.prompt_tokens - end.cache.reused},
           {"cache_creation_input_tokens", 0},
-          {"cache_read_input_tokens", 0},
+          {"cache_read_input_tokens", end.cache.reused},
           {"output_tokens", end.tokens},
           {"output_tokens_details", JsonObject{{"thinking_tokens", end.reasoning_tokens}}}};
 }
@@ -44,16 +50,15 @@ JsonObject with_stop(JsonObject object, const ReplyEnd* end) {
   return object;
 }
 
-JsonObject message(const Heading& heading, const JsonArray& content, const ReplyEnd* end) {
-  JsonObject object = with_stop({{"id", fresh_id("msg_")},
-                                 {"type", "message"},
-                                 {"role", "assistant"},
-                                 {"model", heading.model},
-                                 {"content", content},
-                                 {"usage", usage(heading, end != nullptr ? *end : ReplyEnd())},
-                                 {"seed", heading.seed}},
-                                end);
-  if (end != nullptr) object.add("draft", draft_counts(end->drafted, end->accepted));
+JsonObject message(const Heading& heading, const JsonArray& content) {
+  return {{"id", fresh_id("msg_")}, {"type", "message"},  {"role", "assistant"},
+          {"model", heading.model}, {"content", content}, {"seed", heading.seed}};
+}
+
+JsonObject with_counts(JsonObject object, const Heading& heading, const ReplyEnd& end) {
+  object.add("usage", usage(heading, end));
+  object.add("draft", draft_counts(end.drafted, end.accepted));
+  object.add("cache", cache_report({heading.prompt_tokens, end.cache}));
   return object;
 }
 
@@ -83,7 +88,7 @@ JsonObject whole_message(const Heading& heading, const Reply& reply) {
       content.add(call_block(part.name, cut ? "{}" : part.text));
     }
   }
-  return message(heading, content, &reply.end);
+  return with_counts(with_stop(message(heading, content), &reply.end), heading, reply.end);
 }
 
 class MessageStream {
@@ -93,8 +98,10 @@ class MessageStream {
 
   void write(Replies& replies) {
     exchange_.open_event_stream();
-    send("message_start", {{"message", message(heading_, {}, nullptr)}});
     try {
+      const JsonObject so_far = usage(heading_, {.cache = replies.await_start(kStartPatience)});
+      send("message_start",
+           {{"message", with_stop(message(heading_, {}), nullptr).add("usage", so_far)}});
       while (const std::optional<ReplyEvent> event = replies.next()) take(*event);
     } catch (...) {
       exchange_.send_event("error", current_error(Dialect::kAnthropic).body);
@@ -115,9 +122,8 @@ class MessageStream {
       send_delta({{"type", "input_json_delta"}, {"partial_json", event.text}});
     } else if (event.kind == Kind::kEnd) {
       close_block();
-      send("message_delta", {{"delta", with_stop({}, &event.end)},
-                             {"usage", usage(heading_, event.end)},
-                             {"draft", draft_counts(event.end.drafted, event.end.accepted)}});
+      send("message_delta",
+           with_counts({{"delta", with_stop({}, &event.end)}}, heading_, event.end));
       send("message_stop", {});
     } else if (event.kind == Kind::kKeepAlive) {
       send("ping", {});
@@ -160,12 +166,12 @@ void messages(const Service& service, Exchange& exchange) {
   const RequestBody body(exchange.body());
   const Field root = body.root();
   const bool streamed = root["stream"].boolean_or(false);
+  ChatRequest request = read_messages_request(root, service.limits.vocabulary);
+  request.cache_scope = read_cache_scope(service, exchange, root);
   std::vector<PreparedRequest> prepared;
-  prepared.push_back(prepare(service, read_messages_request(root, service.limits.vocabulary),
-                             messages_format(root)));
-  const Request& request = prepared.front().request;
-  const Heading heading = {model_named(root, service), request.prompt.size(),
-                           request.sampling.seed};
+  prepared.push_back(prepare(service, request, messages_format(root)));
+  const Request& asked = prepared.front().request;
+  const Heading heading = {model_named(root, service), asked.prompt.size(), asked.sampling.seed};
 
   const std::unique_ptr<Replies> replies = service.start(exchange, std::move(prepared));
   if (streamed) {

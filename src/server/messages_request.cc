@@ -1,7 +1,10 @@
 // The request of POST /v1/messages.
+#include <algorithm>
+#include <map>
 #include <utility>
 
 #include "chat/normalise.h"
+#include "server/history.h"
 #include "server/requests.h"
 #include "server/tools.h"
 #include "server/translation.h"
@@ -9,19 +12,12 @@
 namespace lockstep::server {
 namespace {
 
-// Claude Code opens its system prompt with a line that differs between conversations.
-std::string_view without_billing_line(std::string_view text) {
-  if (!text.starts_with("x-anthropic-billing-header:")) return text;
-  const size_t end = text.find('\n');
-  return end == std::string_view::npos ? std::string_view() : text.substr(end + 1);
-}
-
 std::string read_system(const Field& system) {
-  if (system.is_string()) return std::string(without_billing_line(system.string()));
+  if (!system) return "";
   std::string text;
   read_content(system, text, [&](const Field& block) {
     if (!block["type"].is("text")) block["type"].refuse("must be text");
-    add_paragraph(text, without_billing_line(block["text"].string()));
+    add_paragraph(text, block["text"].string());
   });
   return text;
 }
@@ -32,10 +28,30 @@ bool is_left_out(std::string_view type) {
          type.ends_with("_tool_result");
 }
 
-void read_block(const Field& block, Message& message) {
+// A deferred tool is defined where it is first named. Among the other tools, it would change the
+// prompt's start whenever one is loaded, and the whole conversation would be read again.
+class Mentions {
+ public:
+  explicit Mentions(const std::vector<Tool>& tools) {
+    for (const Tool& tool : tools) {
+      if (tool.deferred) unseen_.emplace(tool.name, tool.definition);
+    }
+  }
+
+  std::string_view of(const Field& name) {
+    const auto first = unseen_.extract(name.string());
+    return first ? first.mapped() : std::string_view(name.string());
+  }
+
+ private:
+  std::map<std::string_view, std::string_view> unseen_;
+};
+
+void read_block(const Field& block, Mentions& mentions, Message& message) {
   const std::string& type = block["type"].string();
   const auto read_inner = [&](const Field& content) {
-    read_content(content, message.content, [&](const Field& inner) { read_block(inner, message); });
+    read_content(content, message.content,
+                 [&](const Field& inner) { read_block(inner, mentions, message); });
   };
   if (type == "text") {
     add_paragraph(message.content, block["text"].string());
@@ -52,7 +68,13 @@ void read_block(const Field& block, Message& message) {
   } else if (type == "search_result") {
     read_inner(block["content"]);
   } else if (type == "tool_reference") {
-    add_paragraph(message.content, block["tool_name"].string());
+    add_paragraph(message.content, mentions.of(block["tool_name"]));
+  } else if (type == "tool_addition" || type == "tool_removal") {
+    const Field tool = block["tool"];
+    if (!tool["type"].is("tool_reference")) tool["type"].refuse("must be tool_reference");
+    add_paragraph(message.content, type == "tool_addition"
+                                       ? "Tool added: " + std::string(mentions.of(tool["name"]))
+                                       : "Tool removed: " + tool["name"].string());
   } else if (type == "tool_use") {
     if (message.role != "assistant") block.refuse("needs a message of the role assistant");
     message.calls.push_back(
@@ -64,10 +86,11 @@ void read_block(const Field& block, Message& message) {
   }
 }
 
-Message read_result(const Field& block) {
+Message read_result(const Field& block, Mentions& mentions) {
   Message result = {.role = "tool", .call_id = block["tool_use_id"].string_or("")};
   if (const Field content = block["content"]) {
-    read_content(content, result.content, [&](const Field& inner) { read_block(inner, result); });
+    read_content(content, result.content,
+                 [&](const Field& inner) { read_block(inner, mentions, result); });
   }
   // No template has a place for the flag.
   if (block["is_error"].boolean_or(false)) result.content.insert(0, "Error: ");
@@ -75,7 +98,7 @@ Message read_result(const Field& block) {
 }
 
 // A user's results come before the rest of the message, so that they follow their calls.
-void read_entry(const Field& entry, std::vector<Message>& messages) {
+void read_entry(const Field& entry, Mentions& mentions, std::vector<Message>& messages) {
   const std::string& role = read_role(entry["role"]);
   const Field content = entry["content"];
   const auto is_result = [&](const Field& block) {
@@ -85,7 +108,7 @@ void read_entry(const Field& entry, std::vector<Message>& messages) {
     size_t results = 0;
     for (const Field& block : list_entries(content)) {
       if (!is_result(block)) continue;
-      messages.push_back(read_result(block));
+      messages.push_back(read_result(block, mentions));
       ++results;
     }
     if (results > 0 && results == content.size()) return;
@@ -93,33 +116,36 @@ void read_entry(const Field& entry, std::vector<Message>& messages) {
   // As in Anthropic's own service, neighbours of one role are one turn.
   Message& turn = turn_of(role, messages);
   read_content(content, turn.content, [&](const Field& block) {
-    if (!is_result(block)) read_block(block, turn);
+    if (!is_result(block)) read_block(block, mentions, turn);
   });
 }
 
-std::vector<Message> read_turns(const Field& root) {
-  std::vector<Message> messages;
-  if (std::string system = root["system"] ? read_system(root["system"]) : ""; !system.empty()) {
-    messages.push_back({"system", std::move(system)});
-  }
+std::vector<Message> read_turns(const Field& root, Mentions mentions) {
   const Field entries = root["messages"];
   if (entries.required().size() == 0) entries.refuse("must not be empty");
-  for (const Field& entry : list_entries(entries)) read_entry(entry, messages);
-  return messages;
+  return read_history(
+      read_system(root["system"]), list_entries(entries),
+      [&](const Field& entry, auto& messages) { read_entry(entry, mentions, messages); });
 }
 
 void read_tools(const Field& root, Conversation& conversation) {
   const Field choice = root["tool_choice"];
   const Field mode = choice["type"];
+  bool hosted_search = false;
   for (const Field& tool : list_tools(root["tools"])) {
     if (tool["type"].string_or("custom") != "custom") {
       require_dispensable(tool["type"], mode);
+      hosted_search |= tool["type"].string().starts_with("tool_search");
       continue;
     }
     const std::string& name = read_tool_name(tool["name"]);
     add_tool(function_tool(name, tool["description"].string_or(""),
                            read_parameters(tool["input_schema"]), tool["strict"].boolean_or(false)),
              tool["name"], conversation);
+    conversation.tools.back().deferred = tool["defer_loading"].boolean_or(false);
+  }
+  if (hosted_search || std::ranges::all_of(conversation.tools, &Tool::deferred)) {
+    for (Tool& tool : conversation.tools) tool.deferred = false;  // nothing could load them
   }
   if (!choice) return;
   const bool named = mode.is("tool");
@@ -140,9 +166,9 @@ Field messages_format(const Field& root) {
 ChatRequest read_messages_request(const Field& root, int vocabulary) {
   ChatRequest request;
   auto& conversation = request.prompt.emplace<Conversation>();
-  conversation.messages = read_turns(root);
-  conversation.continue_last = can_be_continued(conversation.messages.back());
   read_tools(root, conversation);
+  conversation.messages = read_turns(root, Mentions(conversation.tools));
+  conversation.continue_last = can_be_continued(conversation.messages.back());
   conversation.thinking = false;
   read_thinking(root, conversation);
   read_sampling(root, vocabulary, request);

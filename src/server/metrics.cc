@@ -11,16 +11,50 @@ std::string heading(std::string_view name, std::string_view type, std::string_vi
   return fmt::format("# HELP lockstep_{0} {2}\n# TYPE lockstep_{0} {1}\n", name, type, help);
 }
 
+std::string heading(std::string_view name, std::string_view help) {
+  return heading(name, name.ends_with("_total") ? "counter" : "gauge", help);
+}
+
 std::string scalar(std::string_view name, uint64_t value, std::string_view help) {
-  return heading(name, name.ends_with("_total") ? "counter" : "gauge", help) +
-         fmt::format("lockstep_{} {}\n", name, value);
+  return heading(name, help) + fmt::format("lockstep_{} {}\n", name, value);
+}
+
+std::string by_tier(std::string_view name, const auto& values, std::string_view help) {
+  std::string out = heading(name, help);
+  for (size_t tier = 0; tier < values.size(); ++tier) {
+    out += fmt::format("lockstep_{}{{tier=\"{}\"}} {}\n", name, kTierNames[tier], values[tier]);
+  }
+  return out;
+}
+
+std::string cache_text(const CacheStats& cache) {
+  return by_tier("cache_bytes", cache.bytes, "Bytes that the prefix cache holds.") +
+         by_tier("cache_hits_total", cache.hits, "Sequences that began past a cached prefix.") +
+         by_tier("cache_reused_tokens_total", cache.reused_tokens, "Prompt tokens not read.") +
+         scalar("cache_misses_total", cache.misses, "Sequences that read their whole prompt.") +
+         scalar("cache_evicted_tokens_total", cache.evicted_tokens,
+                "Prompt tokens read only because an entry had been given up.") +
+         scalar("cache_reread_tokens_total", cache.reread_tokens,
+                "Tokens read again while idle, so that replies are cached.");
+}
+
+std::string memory_text(const MemoryPlan& plan) {
+  const std::pair<const char*, size_t> parts[] = {{"weights", plan.weight_bytes},
+                                                  {"state", plan.state_bytes},
+                                                  {"kv", plan.kv_bytes},
+                                                  {"checkpoints", plan.cache.bytes()},
+                                                  {"working", plan.working_bytes}};
+  std::string out = heading("memory_bytes", "Bytes of the device that were set aside at start.");
+  for (const auto& [use, bytes] : parts) {
+    out += fmt::format("lockstep_memory_bytes{{use=\"{}\"}} {}\n", use, bytes);
+  }
+  return out;
 }
 
 }  // namespace
 
-Metrics::Metrics(int lanes, int pages)
-    : lanes_(lanes),
-      pages_(pages),
+Metrics::Metrics(const MemoryPlan& plan)
+    : plan_(plan),
       first_token_{{0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300}},
       later_token_{{0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 1, 5}} {}
 
@@ -48,10 +82,10 @@ std::string Metrics::text(const EngineStats& engine) const {
   lock.unlock();
 
   std::string out = scalar("queued", engine.queued, "Sequences that wait for a lane.");
-  out += scalar("lanes", lanes_, "Sequences that can run together.");
+  out += scalar("lanes", plan_.capacity.slots, "Sequences that can run together.");
   out += scalar("lanes_used", engine.running, "Lanes that hold a sequence.");
   out += scalar("lanes_stalled", engine.stalled, "Used lanes that wait for KV pages.");
-  out += scalar("kv_pages", pages_, "KV pages in the pool.");
+  out += scalar("kv_pages", plan_.capacity.pages, "KV pages in the pool.");
   out += scalar("kv_pages_used", engine.pages_used, "KV pages of the pool that are in use.");
   out += scalar("kv_pages_swapped", engine.pages_swapped, "KV pages that lie in host memory.");
   out += scalar("kv_pages_swapped_out_total", engine.total_pages_swapped_out,
@@ -62,7 +96,9 @@ std::string Metrics::text(const EngineStats& engine) const {
   out += scalar("drafted_tokens_total", engine.total_drafted_tokens, "Guesses that were verified.");
   out += scalar("accepted_tokens_total", engine.total_accepted_tokens,
                 "Guesses that became generated tokens.");
-  out += heading("requests_total", "counter", "Finished requests; 499 means that the client left.");
+  out += cache_text(engine.cache);
+  out += memory_text(plan_);
+  out += heading("requests_total", "Finished requests; 499 means that the client left.");
   for (const auto& [labels, count] : requests) {
     out += fmt::format("lockstep_requests_total{{route=\"{}\",status=\"{}\"}} {}\n", labels.first,
                        labels.second, count);

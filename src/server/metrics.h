@@ -10,16 +10,20 @@
 #include <utility>
 #include <vector>
 
+#include "engine/memory_plan.h"
 #include "engine/stats.h"
 
 namespace lockstep::server {
+
+// As labels, and in a response's `cache`. They go by CacheTier.
+inline constexpr const char* kTierNames[kCacheTiers] = {"device", "host", "disk"};
 
 // Any thread may use it.
 class Metrics {
  public:
   using Seconds = std::chrono::duration<double>;
 
-  Metrics(int lanes, int pages);
+  explicit Metrics(const MemoryPlan& plan);
 
   // `route` becomes a label: it must outlive this, and never come from a client.
   void count_request(std::string_view route, int status);
@@ -39,8 +43,7 @@ class Metrics {
     double sum = 0;
   };
 
-  int lanes_;
-  int pages_;
+  MemoryPlan plan_;
   mutable std::mutex mutex_;
   std::map<std::pair<std::string_view, int>, uint64_t> requests_;
   Histogram first_token_;

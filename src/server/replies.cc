@@ -28,6 +28,7 @@ Reply Replies::collect() {
       case Kind::kEnd:
         reply.end = std::move(event->end);
         break;
+      case Kind::kStart:
       case Kind::kPromptToken:
       case Kind::kToken:
       case Kind::kKeepAlive:

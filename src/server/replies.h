@@ -1,6 +1,7 @@
 // The replies to one HTTP request, on their way from the engine's thread to the handler's.
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <optional>
 #include <string>
@@ -13,6 +14,7 @@ namespace lockstep::server {
 // One of ReplyEvents' calls, or the lack of any text for a few seconds.
 struct ReplyEvent {
   enum class Kind {
+    kStart,
     kPromptToken,
     kToken,
     kReasoning,
@@ -27,7 +29,7 @@ struct ReplyEvent {
   int reply = 0;     // its index among the prepared requests
   Draw draw;         // kPromptToken, kToken
   std::string text;  // kReasoning, kAnswer, kArguments; the name of a kCall
-  ReplyEnd end;      // kEnd. The reason is never kCancelled or kFailed
+  ReplyEnd end;      // kEnd. The reason is never kCancelled or kFailed. Its cache: kStart
 };
 
 // Whether a reply stopped short. One that ends inside a call did, whatever ended it: no client
@@ -54,6 +56,10 @@ class Replies {
   // Waits for an event; gives nothing once every reply has ended. Throws as Exchange::wait() does,
   // or an ApiError of status 500 if the engine failed a reply.
   virtual std::optional<ReplyEvent> next() = 0;
+
+  // Before next(): waits at most so long for the reply to get a lane, and throws as next() does.
+  // Gives what the cache did for it, or all zeros if that is not known yet.
+  virtual CacheUse await_start(std::chrono::milliseconds patience) = 0;
 
   // Waits until the reply has ended. There must be only one.
   Reply collect();

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "server/api_error.h"
+#include "server/caching.h"
 #include "server/requests.h"
 #include "server/response_item.h"
 #include "server/responses_tools.h"
@@ -69,12 +70,14 @@ class Response {
   JsonObject ended(const ReplyEnd& end) const {
     const JsonObject usage = {
         {"input_tokens", prompt_tokens_},
-        {"input_tokens_details", JsonObject{{"cached_tokens", 0}, {"cache_write_tokens", 0}}},
+        {"input_tokens_details",
+         JsonObject{{"cached_tokens", end.cache.reused}, {"cache_write_tokens", 0}}},
         {"output_tokens", end.tokens},
         {"output_tokens_details", JsonObject{{"reasoning_tokens", end.reasoning_tokens}}},
         {"total_tokens", prompt_tokens_ + static_cast<size_t>(end.tokens)}};
     return snapshot(status_after(end), usage, nullptr)
-        .add("draft", draft_counts(end.drafted, end.accepted));
+        .add("draft", draft_counts(end.drafted, end.accepted))
+        .add("cache", cache_report({prompt_tokens_, end.cache}));
   }
 
  private:
@@ -219,9 +222,10 @@ void responses(const Service& service, Exchange& exchange) {
   const RequestBody body(exchange.body());
   const Field root = body.root();
   const bool streamed = root["stream"].boolean_or(false);
+  ChatRequest request = read_responses_request(root, service.limits.vocabulary);
+  request.cache_scope = read_cache_scope(service, exchange, root);
   std::vector<PreparedRequest> prepared;
-  prepared.push_back(prepare(service, read_responses_request(root, service.limits.vocabulary),
-                             root["text"]["format"]));
+  prepared.push_back(prepare(service, request, root["text"]["format"]));
   Response response(root, service, prepared.front().request);
 
   std::unique_ptr<Replies> replies;

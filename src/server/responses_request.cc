@@ -3,6 +3,7 @@
 
 #include "chat/normalise.h"
 #include "server/custom_input.h"
+#include "server/history.h"
 #include "server/requests.h"
 #include "server/responses_tools.h"
 #include "server/tools.h"
@@ -56,18 +57,16 @@ void read_item(const Field& item, std::vector<Message>& messages) {
 }
 
 std::vector<Message> read_input(const Field& root) {
-  std::vector<Message> messages;
-  if (std::string instructions = root["instructions"].string_or(""); !instructions.empty()) {
-    messages.push_back({"system", std::move(instructions), ""});
-  }
+  std::string instructions = root["instructions"].string_or("");
   const Field input = root["input"];
   if (input.is_string()) {
-    messages.push_back({"user", input.string(), ""});
-  } else if (input.required().is_array()) {
-    for (const Field& item : list_entries(input)) read_item(item, messages);
-  } else {
-    input.refuse("must be a string or an array");
+    return read_history(std::move(instructions), {input}, [](const Field& text, auto& messages) {
+      messages.push_back({"user", text.string()});
+    });
   }
+  if (!input.required().is_array()) input.refuse("must be a string or an array");
+  std::vector<Message> messages =
+      read_history(std::move(instructions), list_entries(input), read_item);
   if (messages.empty()) input.refuse("must not be empty");
   return messages;
 }

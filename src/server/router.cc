@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "server/api_error.h"
 #include "server/routes.h"
+#include "server/web.h"
 
 namespace lockstep::server {
 namespace {
@@ -25,6 +26,11 @@ void health(const Service& /*service*/, Exchange& exchange) {
 void metrics(const Service& service, Exchange& exchange) {
   exchange.respond(200, "text/plain; version=0.0.4; charset=utf-8",
                    service.metrics.text(service.runner.stats()));
+}
+
+// The web page's files are sent before a route's handler is called.
+void no_web_file(const Service& /*service*/, Exchange& exchange) {
+  throw ApiError(404, fmt::format("there is no file {}", exchange.path()));
 }
 
 struct Route {
@@ -60,6 +66,7 @@ constexpr Route kRoutes[] = {
     {"GET", "/health", health},
     {"GET", "/metrics", metrics},
     {"GET", "/", greet},
+    {"GET", "/web/{file}", no_web_file},
 };
 
 const Route* find_route(std::string_view path) {
@@ -85,10 +92,10 @@ void answer_preflight(const Route& route, Arrival& arrival) {
   arrival.respond(204, "", "");
 }
 
-void dispatch(const Service& service, const Access& access, Arrival& arrival) {
+void dispatch(const Service& service, Arrival& arrival) {
   arrival.read_head();
-  access.check_host(arrival);
-  access.check_origin(arrival);
+  service.access.check_host(arrival);
+  service.access.check_origin(arrival);
   if (const auto origin = arrival.header("Origin")) {
     arrival.add_header("Access-Control-Allow-Origin", *origin);
     arrival.add_header("Vary", "Origin");
@@ -96,7 +103,8 @@ void dispatch(const Service& service, const Access& access, Arrival& arrival) {
 
   const Route* route = find_route(arrival.path());
   if (route && arrival.method() == "OPTIONS") return answer_preflight(*route, arrival);
-  if (!route || route->handle != health) access.check_key(arrival);
+  const WebFile* file = find_web_file(arrival);  // it needs no key, since the page asks for one
+  if (!file && (!route || route->handle != health)) service.access.check_key(arrival);
   if (!route) throw ApiError(404, fmt::format("there is no route {}", arrival.path()));
   if (!route->takes(arrival.method())) {
     arrival.add_header("Allow", route->methods());
@@ -107,14 +115,15 @@ void dispatch(const Service& service, const Access& access, Arrival& arrival) {
     throw ApiError(415, "the server reads no Content-Encoding; send the body uncompressed");
   }
   arrival.read_body();
+  if (file) return send_web_file(*file, arrival);
   const Turns::Ending ending(service.turns, arrival);
   service.turns.await(arrival);
   route->handle(service, arrival);
 }
 
-void answer(const Service& service, const Access& access, Arrival& arrival) {
+void answer(const Service& service, Arrival& arrival) {
   try {
-    dispatch(service, access, arrival);
+    dispatch(service, arrival);
   } catch (const std::exception&) {
     ErrorReply error = current_error(dialect_of(arrival));
     if (arrival.status() != 0) throw ClientGone();  // too late to say so: break the response off
@@ -131,16 +140,18 @@ void record(Metrics& counts, const Exchange& exchange, int status, Clock::time_p
   const Route* route = find_route(exchange.path());
   const std::string_view label = route ? route->path : "other";
   counts.count_request(label, status);
-  log::info("{} {} {} {:.3f} s", known ? exchange.method() : "OTHER", label, status,
-            Metrics::Seconds(Clock::now() - start).count());
+  const bool polled = route && route->handle == metrics && status == 200;
+  log::write(polled ? log::Level::kDebug : log::Level::kInfo,
+             fmt::format("{} {} {} {:.3f} s", known ? exchange.method() : "OTHER", label, status,
+                         Metrics::Seconds(Clock::now() - start).count()));
 }
 
 }  // namespace
 
-void route_request(const Service& service, const Access& access, Arrival& arrival) {
+void route_request(const Service& service, Arrival& arrival) {
   const auto start = Clock::now();
   try {
-    answer(service, access, arrival);
+    answer(service, arrival);
   } catch (const ClientGone&) {
     record(service.metrics, arrival, kClientLeft, start);
     throw;

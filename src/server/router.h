@@ -1,12 +1,11 @@
 #pragma once
 
-#include "server/guards.h"
 #include "server/http/connection.h"
 #include "server/service.h"
 
 namespace lockstep::server {
 
 // Takes a request past the guards to its route, or answers with an error. Counts and logs it.
-void route_request(const Service& service, const Access& access, Arrival& arrival);
+void route_request(const Service& service, Arrival& arrival);
 
 }  // namespace lockstep::server

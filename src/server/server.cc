@@ -12,7 +12,7 @@ void run_server(HttpServer& http, Engine& engine, const ChatModel& chat,
                 const ServerOptions& options) {
   const Capacity& capacity = engine.plan().capacity;
   const RequestLimits limits = engine.limits();
-  Metrics metrics(capacity.slots, capacity.pages);
+  Metrics metrics(engine.plan());
   Turns turns;
   std::optional<std::string> fault;  // the engine's thread owns it while the runner lives
   const auto on_fault = [&](const std::string& cause) {
@@ -27,11 +27,12 @@ void run_server(HttpServer& http, Engine& engine, const ChatModel& chat,
                           .runner = runner,
                           .metrics = metrics,
                           .turns = turns,
+                          .access = options.access,
                           .limits = limits,
                           .most_replies = capacity.slots + options.queue,
                           .model_name = options.model_name,
                           .started = std::time(nullptr)};
-    drained = http.run([&](Arrival& arrival) { route_request(service, options.access, arrival); });
+    drained = http.run([&](Arrival& arrival) { route_request(service, arrival); });
   }
   if (fault) fail("the engine failed: {}", *fault);
   if (!drained) fail("stopped before the open requests had finished");

@@ -54,6 +54,9 @@ ReplyEvents events_for(int reply, const std::shared_ptr<Mailbox>& mailbox, Metri
   };
 
   ReplyEvents events;
+  events.on_start = [=](const CacheUse& cache) {
+    mailbox->put({.kind = Kind::kStart, .reply = reply, .end = {.cache = cache}});
+  };
   events.on_prompt_token = token(Kind::kPromptToken);
   events.on_token = [put = token(Kind::kToken), &metrics, previous = Clock::now(), first = true](
                         const Draw& draw, std::string_view bytes) mutable {
@@ -98,18 +101,15 @@ class QueuedReplies final : public Replies {
 
   std::optional<ReplyEvent> next() override {
     if (open_ == 0) return std::nullopt;
-    while (position_ == batch_.size()) {
-      const auto left = std::chrono::ceil<std::chrono::milliseconds>(keep_alive_ - Clock::now());
-      if (left.count() <= 0 || !exchange_.wait(left)) {
-        postpone_keep_alive();
-        return ReplyEvent{.kind = Kind::kKeepAlive};
-      }
-      mailbox_->take(batch_);
-      position_ = 0;
+    if (!await_event(keep_alive_)) {
+      postpone_keep_alive();
+      return ReplyEvent{.kind = Kind::kKeepAlive};
     }
     ReplyEvent& event = batch_[position_++];
-    // A token may write nothing to the client, since its text can be held back for long.
-    if (event.kind != Kind::kToken && event.kind != Kind::kPromptToken) postpone_keep_alive();
+    // These may write nothing to the client: a token's text can be held back for long.
+    const bool silent = event.kind == Kind::kStart || event.kind == Kind::kToken ||
+                        event.kind == Kind::kPromptToken;
+    if (!silent) postpone_keep_alive();
     if (event.kind == Kind::kEnd) {
       if (event.end.reason == FinishReason::kFailed) {
         throw ApiError(500, fmt::format("the engine failed: {}", event.end.cause));
@@ -119,7 +119,21 @@ class QueuedReplies final : public Replies {
     return std::move(event);
   }
 
+  CacheUse await_start(std::chrono::milliseconds patience) override {
+    return await_event(Clock::now() + patience) ? batch_[position_].end.cache : CacheUse();
+  }
+
  private:
+  bool await_event(Clock::time_point deadline) {
+    while (position_ == batch_.size()) {
+      const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
+      if (left.count() <= 0 || !exchange_.wait(left)) return false;
+      mailbox_->take(batch_);
+      position_ = 0;
+    }
+    return true;
+  }
+
   void postpone_keep_alive() { keep_alive_ = Clock::now() + kKeepAliveAfter; }
 
   Runner& runner_;

@@ -7,6 +7,7 @@
 
 #include "chat/chat_model.h"
 #include "engine/runner.h"
+#include "server/guards.h"
 #include "server/http/exchange.h"
 #include "server/metrics.h"
 #include "server/replies.h"
@@ -23,6 +24,7 @@ struct Service {
   Runner& runner;
   Metrics& metrics;
   Turns& turns;
+  const Access& access;
   RequestLimits limits;
   int most_replies = 0;  // that the lanes and the queue hold together
   std::string model_name;

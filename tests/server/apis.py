@@ -56,6 +56,8 @@ class Reply:
     ids: list = field(compare=False)
     history: list = field(compare=False)  # to send back
     events: list = field(compare=False)
+    cached_tokens: int = field(compare=False)
+    cache: dict = field(compare=False)
 
 
 def whole(arguments):
@@ -63,6 +65,11 @@ def whole(arguments):
         return json.loads(arguments)
     except json.JSONDecodeError:
         return None
+
+
+def whole_input(usage):
+    """The size of a prompt, from the usage of Messages."""
+    return usage.input_tokens + usage.cache_creation_input_tokens + usage.cache_read_input_tokens
 
 
 class Api:
@@ -129,6 +136,8 @@ class Chat(Api):
             [call.id for call in calls],
             [message],
             events,
+            usage.prompt_tokens_details.cached_tokens,
+            events[-1]["cache"] if self.streamed else reply.cache,
         )
 
 
@@ -178,6 +187,8 @@ class Responses(Api):
             [call.call_id for call in calls],
             reply.output,
             events,
+            reply.usage.input_tokens_details.cached_tokens,
+            reply.cache,
         )
 
     def arguments(self, call, events):
@@ -237,12 +248,14 @@ class Messages(Api):
             "".join(block.text for block in reply.content if block.type == "text"),
             [(call.name, self.arguments(call, index, events)) for index, call in calls.items()],
             {"end_turn": "stop", "tool_use": "calls", "max_tokens": "cut"}[reply.stop_reason],
-            reply.usage.input_tokens,
+            whole_input(reply.usage),
             reply.usage.output_tokens,
             reply.usage.output_tokens_details.thinking_tokens,
             [call.id for call in calls.values()],
             [turn("assistant", reply.content)],
             events,
+            reply.usage.cache_read_input_tokens,
+            events[-2]["cache"] if self.streamed else reply.cache,
         )
 
     def arguments(self, call, index, events):

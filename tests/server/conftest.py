@@ -71,6 +71,11 @@ class Server:
 
         self.wait_until(reached)
 
+    def tokens_read(self):
+        """All that were read for requests, once those have ended."""
+        self.wait_for_metrics(queued=0, lanes_used=0)
+        return self.metrics()["lockstep_prompt_tokens_total"]
+
     def stop(self):
         self.process.kill()
         self.process.wait()
@@ -112,6 +117,15 @@ def apis(server):
             for kind, client in clients.items()
             for streamed in (False, True)
         }
+
+
+@pytest.fixture(scope="session")
+def uncached(build, pocket, tmp_path_factory):
+    """Like `server`, but every reply is a cold one."""
+    log = tmp_path_factory.mktemp("uncached") / "log"
+    started = Server(build / "lockstep", pocket / "target", ["--cache", "off"], log)
+    yield started
+    started.stop()
 
 
 @pytest.fixture(params=KINDS)

@@ -66,7 +66,7 @@ def test_the_model_has_a_name_and_the_plan_is_logged(server, start_server, pocke
     named = start_server("--model-name", "a/b", "--lanes", 3, "--swap-memory", 0)
     assert name(named) == "a/b"
     assert "context 2048, lanes 3" in named.log.read_text()
-    assert "KV pool: 96 pages" in named.log.read_text()
+    assert "KV pool: 160 pages" in named.log.read_text()
 
 
 def test_metrics_add_up(start_server):
@@ -80,7 +80,7 @@ def test_metrics_add_up(start_server):
         lanes=2,
         lanes_used=0,
         queued=0,
-        kv_pages=64,
+        kv_pages=128,  # 64 of them are added for the cache
         kv_pages_used=0,
         kv_pages_swapped=0,
         prompt_tokens_total=9,

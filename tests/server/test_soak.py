@@ -13,6 +13,7 @@ CLIENTS = 32
 PATIENCE = 120
 # What may differ between two answers to one request.
 VOLATILE = {"id", "item_id", "created", "created_at", "completed_at", "sequence_number", "draft"}
+VOLATILE |= {"cache", "cached_tokens"}
 # What a stream sends in pieces.
 PIECES = {"text", "content", "reasoning_content", "thinking", "delta"}
 
@@ -38,6 +39,8 @@ REQUESTS = SHORT + LONG
 
 
 def leaves(value, path=()):
+    if isinstance(value, dict) and "cache_read_input_tokens" in value:
+        value["input_tokens"] += value.pop("cache_read_input_tokens")
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if key not in VOLATILE:
@@ -116,9 +119,10 @@ class Process:
 
 
 def test_a_crowd_is_answered_as_each_alone_and_leaves_nothing_behind(start_server):
-    server = start_server(
-        "--lanes", 8, "--context", 256, "--kv-memory", "640KiB", "--swap-memory", "512KiB"
-    )
+    memory = "--kv-memory", "640KiB", "--swap-memory", "512KiB"
+    # The first round of requests fills this, so that the cache is no part of the growth.
+    cache = "--cache-memory", "3MiB", "--cache-host-memory", "3MiB"
+    server = start_server("--lanes", 8, "--context", 256, *memory, *cache)
     process = Process(server.process.pid)
     at_start = process.handles()
     alone = [ask(server, request) for request in REQUESTS]
@@ -135,4 +139,5 @@ def test_a_crowd_is_answered_as_each_alone_and_leaves_nothing_behind(start_serve
     assert end - warm < 2048
     metrics = server.metrics()
     assert metrics["lockstep_kv_pages_swapped_out_total"] > 0
+    assert any(value > 0 for name, value in metrics.items() if "cache_hits" in name)
     assert any('status="499"' in name for name in metrics), "no hang-up was noticed"
