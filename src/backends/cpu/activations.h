@@ -13,12 +13,17 @@ struct Kernels;
 // A product takes this many rows at a time, so that they stay in a core's own cache.
 inline constexpr int kBand = 64;
 
+// Near this number, neighbouring floats differ by one. An integer of up to 22 bits that is added to
+// its bits therefore becomes a float with no conversion.
+inline constexpr float kBias = 0x1.8p23F;
+
 // value = scale x code. The sums of the codes pay for the offsets of unsigned weights.
 struct QuantizedGroup {
   int8_t codes[kGroup];
   float scale;
   float sum;
   float half_sums[2];
+  int32_t start;  // the bits of kBias - 128 x sum
 };
 
 // Zeros fill each row to a whole group, so that kernels have no remainders.

@@ -15,18 +15,13 @@
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 
-HWY_INLINE Words splat_quad(const QuantizedGroup& x, int quad) {
-  float bits = 0;  // as a float, the broadcast is a plain load
-  std::memcpy(&bits, x.codes + 4 * quad, sizeof bits);
-  return hn::BitCast(kU32, splat(bits));
-}
-
 HWY_INLINE Words look_up(Words table, Words codes) {
   return hn::BitCast(kU32, hn::TableLookupBytes(hn::BitCast(kU8, table), hn::BitCast(kU8, codes)));
 }
 
 // A ByteDot holds kCount quads of levels below 2^kBits, with a row of weights in each lane. Its
-// apply() gives their dot products with the codes of kRows groups, from quad `first` on.
+// apply() gives their dot products with the codes of kRows groups, from quad `first` on. With 8
+// bits, it gives the bits of the float  kBias + (levels - 128) . codes.
 template <int kCount>
 struct Levels {
   HWY_INLINE void set(int quad, Words values) { levels[quad] = values; }
@@ -42,19 +37,26 @@ struct ByteDot : Levels<kCount> {
   template <int kRows>
   HWY_INLINE void apply(const QuantizedGroup* x, int first, Ints (&sums)[kRows]) const {
     LOCKSTEP_UNROLL
-    for (Ints& sum : sums) sum = hn::Zero(kI32);
+    for (int row = 0; row < kRows; ++row) sums[row] = hn::Set(kI32, kBits == 8 ? x[row].start : 0);
     LOCKSTEP_UNROLL
     for (int i = 0; i < kCount * kRows; ++i) {
       const int quad = i / kRows;
+      const auto& codes = reinterpret_cast<const int8_t(*)[4]>(x[i % kRows].codes)[first + quad];
       // Highway's target with VNNI asks for extensions that the first processors with it lack.
-      asm("vpdpbusd %2, %1, %0"
+      asm("vpdpbusd %2%{1to16%}, %1, %0"
           : "+v"(sums[i % kRows].raw)
-          : "v"(this->levels[quad].raw), "v"(splat_quad(x[i % kRows], first + quad).raw));
+          : "v"(this->levels[quad].raw), "m"(codes));
     }
   }
 };
 
 #else
+
+HWY_INLINE Words splat_quad(const QuantizedGroup& x, int quad) {
+  float bits = 0;  // as a float, the broadcast is a plain load
+  std::memcpy(&bits, x.codes + 4 * quad, sizeof bits);
+  return hn::BitCast(kU32, splat(bits));
+}
 
 // add_pairs adds the products of two neighbouring bytes, in 16 bits. widen adds two neighbouring
 // sums, times a factor, in 32.
@@ -136,8 +138,10 @@ class ByteDot<8, kCount> {
       add_pairs(high_.levels[quad], codes, high[i % kRows]);
     }
     LOCKSTEP_UNROLL
-    for (int row = 0; row < kRows; ++row)
-      sums[row] = hn::Add(widen(low[row], 1), widen(high[row], 16));
+    for (int row = 0; row < kRows; ++row) {
+      const Ints dots = hn::Add(widen(low[row], 1), widen(high[row], 16));
+      sums[row] = hn::Add(dots, hn::Set(kI32, x[row].start));
+    }
   }
 
  private:
@@ -152,7 +156,7 @@ class ByteDot<8, kCount> {
 #ifdef __aarch64__
 
 // With Arm's dot product extension, for which Highway has no target. It takes signed bytes, so
-// 8-bit levels lose 128 on the way in, and the sums start by making up for it.
+// 8-bit levels lose 128 on the way in.
 template <int kBits, int kCount>
 struct SignedByteDot : Levels<kCount> {
   template <int kRows>
@@ -161,7 +165,7 @@ struct SignedByteDot : Levels<kCount> {
     const Words flip = hn::Set(kU32, kBits == 8 ? 0x80808080 : 0);
     LOCKSTEP_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      sums[row] = hn::Set(kI32, kBits == 8 ? 128 * static_cast<int>(x[row].sum) : 0);
+      sums[row] = hn::Set(kI32, kBits == 8 ? std::bit_cast<int32_t>(kBias) : 0);
       LOCKSTEP_UNROLL
       for (int quad = 0; quad < kCount; quad += 4) {
         const auto level = [&](int i) { return hn::Xor(this->levels[quad + i], flip).raw; };

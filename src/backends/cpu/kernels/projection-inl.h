@@ -23,7 +23,8 @@ HWY_INLINE void load_header(const Header<Block>& header, unsigned j, int row, Fl
   if constexpr (Header<Block>::kHasMins) {
     offset = hn::Mul(load_f16(header.dmin + row), load(header.mins[j] + row));
   } else {
-    offset = hn::Mul(scale, splat(Tile<Block>::kZero));
+    // With 8 bits the dot products bring kBias in place of the zero. The product is exact.
+    offset = hn::Mul(scale, splat(Tile<Block>::kLevelBits == 8 ? kBias : Tile<Block>::kZero));
   }
 }
 
@@ -77,9 +78,7 @@ class UnpackedGroup {
     for (int part = 0; part < kParts; ++part) dots_[part].apply(x, part * kPartQuads, dots[part]);
     LOCKSTEP_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      Floats product = hn::Mul(scales_[0], hn::ConvertTo(kF32, dots[0][row]));
-      product = hn::NegMulAdd(offsets_[0], splat(kParts == 1 ? x[row].sum : x[row].half_sums[0]),
-                              product);
+      Floats product = first_product(dots[0][row], x[row]);
       if constexpr (kParts == 2) {
         product = hn::MulAdd(scales_[1], hn::ConvertTo(kF32, dots[1][row]), product);
         product = hn::NegMulAdd(offsets_[1], splat(x[row].half_sums[1]), product);
@@ -93,6 +92,17 @@ class UnpackedGroup {
   using Layout = Tile<Block>;
   static constexpr int kParts = divide_up(kGroup, Block::kGroup);  // each with a scale of its own
   static constexpr int kPartQuads = kQuads / kParts;
+
+  HWY_INLINE Floats first_product(Ints dots, const QuantizedGroup& x) const {
+    if constexpr (Layout::kLevelBits < 8) {
+      return hn::NegMulAdd(offsets_[0], splat(kParts == 1 ? x.sum : x.half_sums[0]),
+                           hn::Mul(scales_[0], hn::ConvertTo(kF32, dots)));
+    } else if constexpr (HWY_NATIVE_FMA) {
+      return hn::MulSub(scales_[0], hn::BitCast(kF32, dots), offsets_[0]);
+    } else {
+      return hn::Mul(scales_[0], hn::Sub(hn::BitCast(kF32, dots), splat(kBias)));
+    }
+  }
 
   // Codes::get for kLanes rows.
   template <int kBits>
@@ -125,6 +135,7 @@ HWY_NOINLINE void add_groups(const Tile<Block>* tiles, const HostOperand& x, int
                              Count count, StripSums& sums) {
   constexpr unsigned kGroups = Tile<Block>::kGroups;
   constexpr size_t kShare = sizeof *tiles / kGroups / (kStrip / kLanes);
+  constexpr int kRows = HWY_TARGET == HWY_AVX3 ? 4 : 2;
   const char* reading = reinterpret_cast<const char*>(tiles);
   const QuantizedGroup* inputs = &x.group(first_row, 0);
   const unsigned groups = x.groups();
@@ -133,9 +144,10 @@ HWY_NOINLINE void add_groups(const Tile<Block>* tiles, const HostOperand& x, int
       prefetch_after<kShare>(reading);
       const UnpackedGroup<Dot, Block> weights(tiles[group / kGroups], group % kGroups, column);
       int row = 0;
-      for (; row + 2 <= count; row += 2)
-        weights.template add_products<2>(inputs + row, sums.rows[row] + column);
-      if (row < count) weights.template add_products<1>(inputs + row, sums.rows[row] + column);
+      for (; row + kRows <= count; row += kRows)
+        weights.template add_products<kRows>(inputs + row, sums.rows[row] + column);
+      for (; row < count; ++row)
+        weights.template add_products<1>(inputs + row, sums.rows[row] + column);
     }
   }
 }

@@ -10,6 +10,7 @@
 #include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -127,6 +128,7 @@ HWY_INLINE void quantize_group(const float* values, QuantizedGroup& group) {
   group.half_sums[0] = sum_of(hn::ConvertTo(kF32, halves[0]));
   group.half_sums[1] = sum_of(hn::ConvertTo(kF32, halves[1]));
   group.sum = group.half_sums[0] + group.half_sums[1];
+  group.start = std::bit_cast<int32_t>(kBias - 128 * group.sum);
 }
 
 inline void quantize(HostOperand& x, int row, int first_group, int groups) {
