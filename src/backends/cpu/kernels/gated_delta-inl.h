@@ -82,7 +82,7 @@ inline void prefetch_row(const GatedDeltaShape& shape, int head, const float* in
   const int key_head = shape.key_head_of(head);
   for (const int index : {key_head, shape.key_heads + key_head, 2 * shape.key_heads + head,
                           2 * shape.key_heads + shape.value_heads + head}) {
-    prefetch<sizeof DeltaRow::q>(in + index * kDeltaSize);
+    prefetch_far<sizeof DeltaRow::q>(in + index * kDeltaSize);
   }
 }
 

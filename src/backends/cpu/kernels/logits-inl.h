@@ -52,7 +52,7 @@ inline double sum_exp(std::span<const float> z, float shift) {
 inline float sum(std::span<const float> values) {
   Floats total = hn::Zero(kF32);
   for (size_t first = 0; first < values.size(); first += kGroup) {
-    prefetch_after<kGroup * sizeof(float)>(&values[first]);
+    prefetch_stream<kGroup * sizeof(float)>(&values[first]);
     Floats group = load(&values[first]);
     LOCKSTEP_UNROLL
     for (int i = kLanes; i < kGroup; i += kLanes) group = hn::Add(group, load(&values[first + i]));

@@ -141,7 +141,7 @@ HWY_NOINLINE void add_groups(const Tile<Block>* tiles, const HostOperand& x, int
   const unsigned groups = x.groups();
   for (unsigned group = 0; group < groups; ++group, inputs += HostOperand::kGroupPitch) {
     for (int column = 0; column < kStrip; column += kLanes, reading += kShare) {
-      prefetch_after<kShare>(reading);
+      prefetch_stream<kShare>(reading);
       const UnpackedGroup<Dot, Block> weights(tiles[group / kGroups], group % kGroups, column);
       int row = 0;
       for (; row + kRows <= count; row += kRows)

@@ -66,10 +66,12 @@ HWY_INLINE Floats gated(Floats x, Floats gate) {
   return hn::Div(x, hn::Add(splat(1), exponential(hn::Neg(gate))));
 }
 
+// Into the second cache, which can await more lines than the first.
 template <size_t kBytes>
-HWY_INLINE void prefetch(const void* start) {
+HWY_INLINE void prefetch_far(const void* start) {
   LOCKSTEP_UNROLL
-  for (size_t i = 0; i < kBytes; i += 64) hwy::Prefetch(static_cast<const char*>(start) + i);
+  for (size_t i = 0; i < kBytes; i += 64)
+    __builtin_prefetch(static_cast<const char*>(start) + i, 0, 2);
 }
 
 // For a kernel that reads kBytes of a stream now. The processor's own prefetcher stops at the end
@@ -77,7 +79,17 @@ HWY_INLINE void prefetch(const void* start) {
 template <size_t kBytes>
 HWY_INLINE void prefetch_after(const void* now) {
   constexpr size_t kDistance = 2048;
-  prefetch<kBytes>(static_cast<const char*>(now) + kDistance);
+  LOCKSTEP_UNROLL
+  for (size_t i = 0; i < kBytes; i += 64)
+    hwy::Prefetch(static_cast<const char*>(now) + kDistance + i);
+}
+
+// The same for a long stream from memory, which gives its full rate only in two stages.
+template <size_t kBytes>
+HWY_INLINE void prefetch_stream(const void* now) {
+  constexpr size_t kDistance = 8192;
+  prefetch_far<kBytes>(static_cast<const char*>(now) + kDistance);
+  prefetch_after<kBytes>(now);
 }
 
 // Counts below are multiples of kGroup.
