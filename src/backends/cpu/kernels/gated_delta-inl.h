@@ -35,17 +35,21 @@ inline void remember(DeltaState::History& history, const DeltaState::Inputs& inp
   history.back() = inputs;
 }
 
-// Convolves a head's channels of q, k or v, which are `part` of the history.
+// Convolves a head's channels of q, k or v, which are `part` of the history, and moves that on.
 inline void convolve(const GatedDeltaSpec& spec, const float* in, int channel,
-                     const DeltaState::History& history, int part, float* out) {
+                     DeltaState::History& history, int part, float* out) {
   constexpr int kPast = GatedDeltaShape::kConvTaps - 1;
   const float* taps = &spec.conv[channel];
   const int pitch = spec.shape.conv_channels();
   for (int i = 0; i < kDeltaSize; i += kLanes) {
-    Floats sum = hn::Mul(load(taps + kPast * pitch + i), load(in + channel + i));
+    Floats input = load(in + channel + i);
+    Floats sum = hn::Mul(load(taps + kPast * pitch + i), input);
     LOCKSTEP_UNROLL
     for (int tap = kPast - 1; tap >= 0; --tap) {
-      sum = hn::MulAdd(load(taps + tap * pitch + i), load(&history[tap][part][i]), sum);
+      const Floats older = load(&history[tap][part][i]);
+      store(input, &history[tap][part][i]);
+      input = older;
+      sum = hn::MulAdd(load(taps + tap * pitch + i), input, sum);
     }
     store(gated(sum, sum), out + i);
   }
@@ -61,11 +65,8 @@ HWY_NOINLINE inline void prepare_row(const GatedDeltaSpec& spec, int head, const
   const int heads[] = {key_head, shape.key_heads + key_head, 2 * shape.key_heads + head};
   float* parts[] = {row.q, k, row.v};
   for (int part = 0; part < 3; ++part) {
-    const int channel = heads[part] * kDeltaSize;
-    convolve(spec, in, channel, history, part, parts[part]);
-    std::copy_n(in + channel, kDeltaSize, row.transition.inputs[part].begin());
+    convolve(spec, in, heads[part] * kDeltaSize, history, part, parts[part]);
   }
-  remember(history, row.transition.inputs);
   constexpr float kEpsilon = 1e-6F;
   scale(row.q, kDeltaSize, 1 / std::sqrt((dot(row.q, row.q, kDeltaSize) + kEpsilon) * kDeltaSize));
   scale(k, kDeltaSize, 1 / std::sqrt(dot(k, k, kDeltaSize) + kEpsilon));
@@ -78,53 +79,62 @@ HWY_NOINLINE inline void prepare_row(const GatedDeltaSpec& spec, int head, const
   row.beta = 1 / (1 + std::exp(-gates[shape.value_heads + head]));
 }
 
-inline void prefetch_row(const GatedDeltaShape& shape, int head, const float* in) {
+// A panel's share of a row's q, k, v and z.
+HWY_INLINE void prefetch_row(const GatedDeltaShape& shape, int head, int column, const float* in) {
   const int key_head = shape.key_head_of(head);
   for (const int index : {key_head, shape.key_heads + key_head, 2 * shape.key_heads + head,
                           2 * shape.key_heads + shape.value_heads + head}) {
-    prefetch_far<sizeof DeltaRow::q>(in + index * kDeltaSize);
+    prefetch_far<sizeof(float) * kPanel>(in + index * kDeltaSize + column);
+  }
+}
+
+// One pass over a panel. It may apply a transition, and it may then work out the next row's
+// transition and output. That row's state is decay S + k change^T, so its product with q follows
+// from this state's.
+template <bool kApplies, bool kReads>
+HWY_INLINE void pass_panel(float* panel, int column, const DeltaTransition* done, DeltaRow* next) {
+  Floats change[kPanelVectors];
+  Floats by_k[kPanelVectors];
+  Floats by_q[kPanelVectors];
+  LOCKSTEP_UNROLL
+  for (int i = 0; i < kPanelVectors; ++i) {
+    by_k[i] = by_q[i] = hn::Zero(kF32);
+    if constexpr (kApplies) change[i] = load(done->change + column + i * kLanes);
+  }
+  const Floats fade = splat(kApplies ? done->decay : 1);
+  for (int key = 0; key < kDeltaSize; ++key, panel += kPanel) {
+    const Floats done_k = splat(kApplies ? done->k[key] : 0);
+    const Floats k = splat(kReads ? next->transition.k[key] : 0);
+    const Floats q = splat(kReads ? next->q[key] : 0);
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kPanelVectors; ++i) {
+      Floats cell = load(panel + i * kLanes);
+      if constexpr (kApplies) {
+        cell = hn::MulAdd(done_k, change[i], hn::Mul(fade, cell));
+        store(cell, panel + i * kLanes);
+      }
+      by_k[i] = hn::MulAdd(cell, k, by_k[i]);
+      by_q[i] = hn::MulAdd(cell, q, by_q[i]);
+    }
+  }
+  if constexpr (kReads) {
+    const Floats decay = splat(next->transition.decay);
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kPanelVectors; ++i) {
+      float* v = next->v + column + i * kLanes;
+      change[i] = hn::Mul(splat(next->beta), hn::NegMulAdd(decay, by_k[i], load(v)));
+      store(change[i], next->transition.change + column + i * kLanes);
+      store(hn::MulAdd(splat(next->k_dot_q), change[i], hn::Mul(decay, by_q[i])), v);
+    }
   }
 }
 
 HWY_INLINE void update_panel(float* panel, int column, const DeltaTransition& transition) {
-  const Floats decay = splat(transition.decay);
-  Floats change[kPanelVectors];
-  LOCKSTEP_UNROLL
-  for (int i = 0; i < kPanelVectors; ++i) change[i] = load(transition.change + column + i * kLanes);
-  for (int key = 0; key < kDeltaSize; ++key) {
-    const Floats k = splat(transition.k[key]);
-    LOCKSTEP_UNROLL
-    for (int i = 0; i < kPanelVectors; ++i) {
-      float* cell = panel + key * kPanel + i * kLanes;
-      store(hn::MulAdd(k, change[i], hn::Mul(decay, load(cell))), cell);
-    }
-  }
+  pass_panel<true, false>(panel, column, &transition, nullptr);
 }
 
-// The new state is decay S + k change^T, so its product with q follows from the old state's, and
-// one pass reads the state for both k and q.
-HWY_INLINE void advance_panel(float* panel, int column, DeltaRow& row) {
-  Floats by_k[kPanelVectors];
-  Floats by_q[kPanelVectors];
-  LOCKSTEP_UNROLL
-  for (int i = 0; i < kPanelVectors; ++i) by_k[i] = by_q[i] = hn::Zero(kF32);
-  for (int key = 0; key < kDeltaSize; ++key) {
-    LOCKSTEP_UNROLL
-    for (int i = 0; i < kPanelVectors; ++i) {
-      const Floats old = load(panel + key * kPanel + i * kLanes);
-      by_k[i] = hn::MulAdd(old, splat(row.transition.k[key]), by_k[i]);
-      by_q[i] = hn::MulAdd(old, splat(row.q[key]), by_q[i]);
-    }
-  }
-  const Floats decay = splat(row.transition.decay);
-  LOCKSTEP_UNROLL
-  for (int i = 0; i < kPanelVectors; ++i) {
-    float* v = row.v + column + i * kLanes;
-    const Floats change = hn::Mul(splat(row.beta), hn::NegMulAdd(decay, by_k[i], load(v)));
-    store(change, row.transition.change + column + i * kLanes);
-    store(hn::MulAdd(splat(row.k_dot_q), change, hn::Mul(decay, by_q[i])), v);
-  }
-  update_panel(panel, column, row.transition);
+HWY_INLINE void read_panel(float* panel, int column, DeltaRow& row) {
+  pass_panel<false, true>(panel, column, nullptr, &row);
 }
 
 HWY_NOINLINE inline void finish_row(const GatedDeltaSpec& spec, int head, const DeltaRow& row,
@@ -160,12 +170,17 @@ inline void commit_rows(const GatedDeltaSpec& spec, const Lane& lane, int head, 
   for (int first = lane.first_row; first < end; first += kRun) {
     const int count = std::min(kRun, end - first);
     for (int i = 0; i < count; ++i) {
-      if (first + i + 1 < end) prefetch_row(spec.shape, head, in.row(first + i + 1));
       prepare_row(spec, head, in.row(first + i), state.history, rows[i]);
     }
     for (int column = 0; column < kDeltaSize; column += kPanel) {
-      for (int i = 0; i < count; ++i)
-        advance_panel(state.matrix + column * kDeltaSize, column, rows[i]);
+      float* panel = state.matrix + column * kDeltaSize;
+      read_panel(panel, column, rows[0]);
+      for (int i = 1; i <= count; ++i) {
+        const int later = first + kRun + i - 1;
+        if (later < end) prefetch_row(spec.shape, head, column, in.row(later));
+        if (i < count) pass_panel<true, true>(panel, column, &rows[i - 1].transition, &rows[i]);
+      }
+      update_panel(panel, column, rows[count - 1].transition);
     }
     for (int i = 0; i < count; ++i) finish_row(spec, head, rows[i], first + i, in, out);
   }
@@ -186,7 +201,7 @@ inline void try_drafts(const GatedDeltaSpec& spec, const Lane& lane, int head,
       replay_history(history, log, ancestors(row));
     }
     prepare_row(spec, head, in.row(lane.first_row + row), history, drafts[row - 1]);
-    log[row - 1].inputs = drafts[row - 1].transition.inputs;
+    log[row - 1].inputs = drafts[row - 1].transition.inputs = history.back();
   }
 
   alignas(64) float panel[kDeltaSize * kPanel];
@@ -198,7 +213,8 @@ inline void try_drafts(const GatedDeltaSpec& spec, const Lane& lane, int head,
           update_panel(panel, column, drafts[std::countr_zero(path) - 1].transition);
         }
       }
-      advance_panel(panel, column, drafts[row - 1]);
+      read_panel(panel, column, drafts[row - 1]);
+      update_panel(panel, column, drafts[row - 1].transition);
     }
   }
   for (int row = 1; row < lane.rows; ++row) {
