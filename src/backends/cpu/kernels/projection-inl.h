@@ -192,8 +192,9 @@ inline void gate(const StripSums& gate, const StripSums& up, int strip, RowRange
       const Floats g = load(gate.rows[row] + i);
       store(hn::Mul(gated(g, g), load(up.rows[row] + i)), values + i);
     }
-    quantize_group(values, out.group(rows.first + row, strip));
   }
+  // In a loop of their own, more rows' chains of dependent steps overlap.
+  for (int row = rows.first; row < rows.first + rows.count; ++row) quantize(out, row, strip, 1);
 }
 
 inline void normalize(const HostRows& in, int row, const Norm& norm, HostOperand& out) {

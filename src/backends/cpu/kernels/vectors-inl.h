@@ -7,12 +7,12 @@
 #endif
 
 #include <hwy/cache_control.h>
-#include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <numbers>
 
 #include "backends/cpu/kernels.h"
 
@@ -57,8 +57,20 @@ HWY_INLINE float max_of(Floats values) { return hn::GetLane(hn::MaxOfLanes(kF32,
 
 // Zero where the result would be subnormal, on which some processors are slow.
 HWY_INLINE Floats exponential(Floats x) {
-  const Floats least = splat(-80);
-  return hn::IfThenZeroElse(hn::Lt(x, least), hn::Exp(kF32, hn::Clamp(x, least, splat(80))));
+  // e^x = 2^n e^r, with |r| at most ln(2) / 2. The first part of ln(2) multiplies n exactly.
+  const Floats capped = hn::Min(x, splat(80));
+  const Floats biased = hn::MulAdd(capped, splat(std::numbers::log2e_v<float>), splat(kBias));
+  const Floats n = hn::Sub(biased, splat(kBias));
+  constexpr double kFirstPart = 0x1.62ep-1;
+  const Floats r = hn::NegMulAdd(n, splat(std::numbers::ln2 - kFirstPart),
+                                 hn::NegMulAdd(n, splat(kFirstPart), capped));
+  constexpr float kFactorials[] = {1, 1, 2, 6, 24, 120, 720, 5040};
+  Floats series = splat(1 / kFactorials[7]);
+  LOCKSTEP_UNROLL
+  for (int i = 6; i >= 0; --i) series = hn::MulAdd(series, r, splat(1 / kFactorials[i]));
+  const Ints bits =
+      hn::Add(hn::BitCast(kI32, series), hn::ShiftLeft<23>(hn::BitCast(kI32, biased)));
+  return hn::IfThenZeroElse(hn::Lt(x, splat(-80)), hn::BitCast(kF32, bits));
 }
 
 // x sigmoid(gate); with x for the gate, silu(x).
