@@ -78,8 +78,14 @@ size_t Matrix::packed_bytes(const TensorInfo& info) {
 void Matrix::decode_row(int row, float* values) const {
   visit_block(type(), [&]<class Block>(const Block*) {
     const Tile<Block>* strip = tiles<Block>(row / kStrip);
-    for (int i = 0; i < columns(); ++i) {
-      values[i] = value_at(strip[i / Block::kValues], row % kStrip, i % Block::kValues);
+    // A run converts its scales once, which is slow for those that are subnormal in F16.
+    constexpr int kRun = std::min(Block::kValues, kGroup);
+    for (int first = 0; first < columns(); first += kRun) {
+      const Tile<Block>& tile = strip[first / Block::kValues];
+#pragma GCC unroll 32
+      for (int i = 0; i < kRun; ++i) {
+        values[first + i] = value_at(tile, row % kStrip, first % Block::kValues + i);
+      }
     }
   });
 }
