@@ -8,10 +8,6 @@
 
 namespace lockstep::cli {
 
-const char* tier_name(CacheTier tier) {
-  return std::array{"device", "host", "disk"}[static_cast<size_t>(tier)];
-}
-
 double RunReport::prefill_rate() const {
   return tokens_read > 0 ? tokens_read / prefill_seconds : 0;
 }

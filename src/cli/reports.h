@@ -11,6 +11,7 @@
 #include "cli/comparison.h"
 #include "cli/load/waves.h"
 #include "cli/loading.h"
+#include "engine/cache/tier_name.h"
 #include "engine/evaluation/quality.h"
 
 namespace lockstep::cli {
@@ -228,8 +229,6 @@ struct EvalReport {
   Quality quality;
   double seconds = 0;
 };
-
-const char* tier_name(CacheTier tier);
 
 // The lines that `info`, `bench` and `serve` begin with: each a name and its text.
 std::vector<std::vector<std::string>> setup_table(const Setup& setup);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/cache/tier_name.h"
+
 namespace lockstep::server {
 namespace {
 
@@ -33,7 +35,7 @@ JsonObject cache_report(std::span<const CachedPrompt> prompts) {
   return {{"reused_tokens", sum.reused},
           {"matched_tokens", sum.matched},
           {"evicted_tokens", sum.evicted},
-          {"tier", sum.reused > 0 ? Json(kTierNames[static_cast<size_t>(sum.tier)]) : Json()},
+          {"tier", sum.reused > 0 ? Json(tier_name(sum.tier)) : Json()},
           {"first_difference", first_difference(prompts.front())}};
 }
 

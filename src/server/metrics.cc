@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "engine/cache/tier_name.h"
+
 namespace lockstep::server {
 namespace {
 
@@ -22,7 +24,8 @@ std::string scalar(std::string_view name, uint64_t value, std::string_view help)
 std::string by_tier(std::string_view name, const auto& values, std::string_view help) {
   std::string out = heading(name, help);
   for (size_t tier = 0; tier < values.size(); ++tier) {
-    out += fmt::format("lockstep_{}{{tier=\"{}\"}} {}\n", name, kTierNames[tier], values[tier]);
+    out += fmt::format("lockstep_{}{{tier=\"{}\"}} {}\n", name,
+                       tier_name(static_cast<CacheTier>(tier)), values[tier]);
   }
   return out;
 }

@@ -15,9 +15,6 @@
 
 namespace lockstep::server {
 
-// As labels, and in a response's `cache`. They go by CacheTier.
-inline constexpr const char* kTierNames[kCacheTiers] = {"device", "host", "disk"};
-
 // Any thread may use it.
 class Metrics {
  public:

@@ -140,7 +140,8 @@ void record(Metrics& counts, const Exchange& exchange, int status, Clock::time_p
   const Route* route = find_route(exchange.path());
   const std::string_view label = route ? route->path : "other";
   counts.count_request(label, status);
-  const bool polled = route && route->handle == metrics && status == 200;
+  const bool polled =
+      route && (route->handle == metrics || route->handle == health) && status == 200;
   log::write(polled ? log::Level::kDebug : log::Level::kInfo,
              fmt::format("{} {} {} {:.3f} s", known ? exchange.method() : "OTHER", label, status,
                          Metrics::Seconds(Clock::now() - start).count()));
