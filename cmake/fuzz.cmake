@@ -24,5 +24,5 @@ fuzzed_module(text INCLUDE "jinja/|utf8" lockstep_base PkgConfig::utf8proc
               nlohmann_json::nlohmann_json)
 fuzzed_module(grammar INCLUDE ".*" lockstep_base PkgConfig::utf8proc nlohmann_json::nlohmann_json)
 fuzzed_module(chat INCLUDE "tools/|reply_parser|normalise" lockstep_text lockstep_grammar)
-fuzzed_module(server INCLUDE ".*_request|.*tools|choices|custom_input|fields|json|translation"
+fuzzed_module(server EXCLUDE "http/|guards|metrics|router|server|service|web|.*completions"
               lockstep_chat)
