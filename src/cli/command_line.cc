@@ -1,15 +1,33 @@
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
+#include <algorithm>
 #include <cstdlib>
 
 #include "cli/setting_sources.h"
 #include "cli/setting_table.h"
 #include "cli/terminal.h"
+#include "cli/values.h"
 #include "ops/tree.h"
 
 namespace lockstep::cli {
 namespace {
+
+using Words = std::span<const char* const>;
+
+constexpr int kMostBlocks = 100;
+
+struct CompareFlag {
+  const char* name;
+  const char* placeholder;
+  const char* help;
+};
+
+constexpr CompareFlag kCompareFlags[] = {
+    {"--program-a", "FILE", "With --compare, the build of side A (default: this one)"},
+    {"--program-b", "FILE", "With --compare, the build of side B (default: this one)"},
+    {"--model-b", "MODEL", "With --compare, the model of side B (default: that of A)"},
+    {"--blocks", "N", "With --compare, how often to run A, B, B, A (default: 1)"}};
 
 std::string flag_of(const Setting& setting) { return fmt::format("--{}", setting.name); }
 
@@ -34,6 +52,13 @@ void add_verb(CLI::App& program, const Verb& verb) {
   if (verb.bit == kQuantize) app.add_option("OUTPUT", "The file to write")->required();
   for (const Setting& setting : setting_table()) {
     if ((setting.verbs & verb.bit) != 0) add_flag(app, setting);
+  }
+  if (verb.bit == kEitherBench) {
+    const std::string help = "Compare two sides; the flags after a -- are for side B alone";
+    app.add_flag("--compare", help)->disable_flag_override();
+    for (const CompareFlag& flag : kCompareFlags) {
+      app.add_option(flag.name, flag.help)->type_name(flag.placeholder)->take_last();
+    }
   }
   app.add_option("--config", "A TOML file of settings")->type_name("FILE")->take_last();
   app.footer(
@@ -108,6 +133,61 @@ Settings gather_settings(const CLI::App& app, const Verb& verb) {
   return settings;
 }
 
+// How many words are our own. In `bench --compare`, a `--` and side B's flags may follow them.
+size_t own_words(Words words) {
+  const auto end = std::ranges::find(words, std::string_view("--"));
+  const bool compares = words.size() > 1 && std::string_view(words[1]) == "bench" &&
+                        std::find(words.begin(), end, std::string_view("--compare")) != end;
+  return compares ? end - words.begin() : words.size();
+}
+
+// The flags of `bench` that were given, then `further`, which replace those of the same name.
+std::vector<std::string> side_flags(const CLI::App& app, Words further) {
+  std::vector<std::string> flags;
+  const auto pass_on = [&](const std::string& flag, bool is_switch) {
+    const auto replaces = [&](std::string_view word) {
+      return word.substr(0, word.find('=')) == flag;
+    };
+    if (std::ranges::any_of(further, replaces)) return;
+    for (const std::string& value : app.get_option(flag)->results()) {
+      flags.push_back(is_switch ? fmt::format("{}={}", flag, value) : flag);
+      if (!is_switch) flags.push_back(value);
+    }
+  };
+  for (const Setting& setting : setting_table()) {
+    if ((setting.verbs & kBench) == 0 || setting.name == "json") continue;
+    pass_on(flag_of(setting), setting.field.shape == Field::Shape::kSwitch);
+  }
+  pass_on("--config", false);
+  flags.insert(flags.end(), further.begin(), further.end());
+  return flags;
+}
+
+std::optional<ComparePlan> gather_comparison(const CLI::App& app, const Settings& settings,
+                                             Words further) {
+  const bool compares = given(app, "--compare").has_value();
+  for (const CompareFlag& flag : kCompareFlags) {
+    const std::optional<std::string> value = given(app, flag.name);
+    if (value && !compares) fail_usage("{} needs --compare", flag.name);
+    if (value == "") fail_usage("{} must not be empty", flag.name);
+  }
+  if (!compares) return std::nullopt;
+  if (!settings.bench.url.empty()) fail_usage("--compare has no meaning with --url");
+  for (const std::string_view word : further) {
+    if (word == "--json" || word == "--compare") fail_usage("{} belongs before the --", word);
+  }
+  const ValueKind<int> kind = whole_number(1, kMostBlocks);
+  const std::string text = given(app, "--blocks").value_or("1");
+  const std::optional<int> blocks = kind.parse(text);
+  if (!blocks) fail_usage("--blocks must be {}, not '{}'", kind.expected, text);
+  const ComparePlan::Side a{given(app, "--program-a").value_or(""), settings.model,
+                            side_flags(app, {})};
+  const ComparePlan::Side b{given(app, "--program-b").value_or(""),
+                            given(app, "--model-b").value_or(settings.model),
+                            side_flags(app, further)};
+  return ComparePlan{{a, b}, *blocks};
+}
+
 }  // namespace
 
 std::optional<Command> read_command(int argument_count, const char* const* arguments) {
@@ -118,8 +198,10 @@ std::optional<Command> read_command(int argument_count, const char* const* argum
   program.require_subcommand(0, 1);
   for (const Verb& verb : kVerbs) add_verb(program, verb);
 
+  const Words words(arguments, argument_count);
+  const size_t own = own_words(words);
   try {
-    program.parse(argument_count, arguments);
+    program.parse(static_cast<int>(own), arguments);
   } catch (const CLI::CallForVersion& version) {
     print("{}\n", version.what());
     return std::nullopt;
@@ -133,7 +215,13 @@ std::optional<Command> read_command(int argument_count, const char* const* argum
   }
   for (const Verb& verb : kVerbs) {
     const CLI::App& app = *program.get_subcommand(std::string(verb.name));
-    if (app.parsed()) return Command{&verb, gather_settings(app, verb)};
+    if (!app.parsed()) continue;
+    Command command{&verb, gather_settings(app, verb)};
+    if (verb.bit == kEitherBench) {
+      const Words further = words.subspan(std::min(own + 1, words.size()));
+      command.compare = gather_comparison(app, command.settings, further);
+    }
+    return command;
   }
   fail_usage("name a verb, as in `lockstep run MODEL`; see `lockstep --help`");
 }

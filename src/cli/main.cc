@@ -13,6 +13,7 @@ Exit perform(int argument_count, const char* const* arguments) {
     const std::optional<Command> command = read_command(argument_count, arguments);
     if (!command) return Exit::kSuccess;
     log::set_level(command->settings.log_level);
+    if (command->compare) return bench_compare(command->settings, *command->compare);
     return command->verb->perform(command->settings);
   } catch (const UsageError& error) {
     log::write(log::Level::kError, error.what());

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "cli/bench_compare.h"
 #include "cli/settings.h"
 #include "cli/verbs.h"
 
@@ -20,6 +21,7 @@ void apply_environment(const Verb& verb, Settings& settings);
 struct Command {
   const Verb* verb = nullptr;
   Settings settings;
+  std::optional<ComparePlan> compare;  // if so, it takes the place of the verb
 };
 
 // Applies the other two sources, then the flags. Returns nothing if the flags ask for the help or
