@@ -1,5 +1,6 @@
 #include "engine/runner.h"
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <exception>
@@ -162,7 +163,11 @@ void Runner::cancel(Ticket ticket) {
 
 EngineStats Runner::stats() const {
   const std::lock_guard lock(parts_->mutex);
-  return parts_->stats;
+  EngineStats stats = parts_->stats;
+  const int open = static_cast<int>(parts_->open);
+  stats.running = std::min(stats.running, open);
+  stats.queued = std::min(stats.queued, open - stats.running);
+  return stats;
 }
 
 }  // namespace lockstep

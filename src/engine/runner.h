@@ -46,7 +46,8 @@ class Runner {
   // Takes effect before the next step. Does nothing for what has finished.
   void cancel(Ticket ticket);
 
-  // As of the last step, except that what has been submitted since counts as queued.
+  // As of the last step, except that what has been submitted since counts as queued, and what
+  // has finished since is neither queued nor running.
   EngineStats stats() const;
 
  private:

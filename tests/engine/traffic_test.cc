@@ -283,6 +283,26 @@ TEST_P(TrafficTest, TheQueueIsBoundedAndACancellationTakesEffectBeforeTheNextSte
   EXPECT_EQ(last.await().finish, Finish::kLength);
 }
 
+TEST_P(TrafficTest, ARequestWhoseEndHasBeenHeardIsNoLongerCounted) {
+  struct Counting : Awaited {
+    void on_finish(Finish reason, int passes) override {
+      stats = runner->stats();
+      Awaited::on_finish(reason, passes);
+    }
+    Runner* runner = nullptr;
+    EngineStats stats;
+  };
+  Engine engine(device(), model_, {.context = kContext});
+  Runner runner(engine, {});
+  for (const int tokens : {1, 3}) {
+    const auto heard = std::make_shared<Counting>();
+    heard->runner = &runner;
+    runner.submit({{greedy(3, tokens), heard}});
+    heard->ended.wait();
+    EXPECT_EQ(heard->stats.queued + heard->stats.running, 0);
+  }
+}
+
 TEST_P(TrafficTest, DestroyingARunnerCancelsWhatIsOpen) {
   Engine engine(device(), model_, {.context = 1 << 16});
   auto runner = std::make_unique<Runner>(engine, Runner::Options{.queue = 1});

@@ -269,7 +269,6 @@ TEST_P(SamplerTest, LargeRunsOfLikelyTokensAreRanked) {
   }
 }
 
-// Steps of one size with and without masks take turns, so that each kind is also replayed.
 TEST_P(SamplerTest, MasksLimitDrawsAndLeaveLogProbabilities) {
   for (const SamplerShape each : {SamplerShape{70, 67}, {9001, 4099}}) {
     make(each);
