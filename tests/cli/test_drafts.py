@@ -155,7 +155,8 @@ def test_bench_drafts_only_when_asked_and_draws_the_same_tokens(lockstep, bench,
     (without,), (result,) = plain["results"], drafting["results"]
     assert without["round"] is None and result["digest"] == without["digest"]
     assert drafting["forced_accepted"] is None and not result["forced"]
-    assert 1 <= result["round"]["tokens"] <= 1 + result["round"]["drafted"]
+    # Both are quotients, whose last bits may differ when every draft was accepted.
+    assert 1 <= round(result["round"]["tokens"], 9) <= round(1 + result["round"]["drafted"], 9)
 
 
 def test_bench_labels_forced_rounds_and_their_phases_add_up(lockstep, bench, draft):
