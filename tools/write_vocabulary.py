@@ -24,7 +24,7 @@ def pieces(tokenizer: Tokenizer) -> list[bytes]:
     """The ordinary tokens in their order, and then any single bytes that they lack."""
     added = tokenizer.get_added_tokens_decoder()
     ids = range(tokenizer.get_vocab_size())
-    texts = [tokenizer.id_to_token(token) for token in ids if token not in added]
+    texts = [text for token in ids if token not in added and (text := tokenizer.id_to_token(token))]
     if isinstance(tokenizer.decoder, decoders.ByteLevel):
         letters = byte_level_letters()
         found = [bytes(letters[letter] for letter in text) for text in texts]

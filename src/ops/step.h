@@ -49,8 +49,8 @@ struct Output {
   Token token = kDraw;
 };
 
-// Limits what a step's outputs may draw. The sampler asks as late as it can, on the thread that runs
-// the step, so that masks are made while a device computes the logits.
+// Limits what a step's outputs may draw. The sampler asks as late as it can, on the thread that
+// runs the step, so that masks are made while a device computes the logits.
 class MaskSource {
  public:
   // Writes every word of the mask of an output that draws, with at least one token in it. Or writes

@@ -1,4 +1,4 @@
-#include "chat/guide/follower.h"
+#include "chat/guide/answer_matcher.h"
 #include "chat/guide/grammar_cache.h"
 #include "chat/guide_reply.h"
 #include "chat/reply_parser.h"
@@ -220,7 +220,7 @@ TEST(GrammarCache, KeepsTheLatestWithinItsBound) {
   EXPECT_EQ(compiled, "abcbX");
 }
 
-TEST(Follower, GoesOnLooselyWhereATextHasTooManyReadings) {
+TEST(AnswerMatcher, GoesOnLooselyWhereATextHasTooManyReadings) {
   const auto grammar_of = [](bool loose) {
     grammar::Builder builder;
     grammar::Node run = builder.literal("a");
@@ -233,19 +233,19 @@ TEST(Follower, GoesOnLooselyWhereATextHasTooManyReadings) {
   const grammar::TokenIndex index(pieces);
   // The mask after as many tokens as it takes to change it.
   const auto changed_mask = [&](const AnswerGrammars& grammars) {
-    Follower follower(grammars, index);
+    AnswerMatcher matcher(grammars, index);
     uint32_t mask = 0;
-    Follower::State state = follower.enter(Entry::kCall, "").value();
+    AnswerMatcher::State state = matcher.enter(Entry::kCall, "").value();
     do {
-      state = follower.settle(follower.after(state, 0).value());
+      state = matcher.settle(matcher.after(state, 0).value());
       uint32_t allowed = 0;
       for (Token token = 0; token < 4; ++token) {
-        if (follower.after(state, token)) add_to_mask({&allowed, 1}, token);
+        if (matcher.after(state, token)) add_to_mask({&allowed, 1}, token);
       }
-      follower.write_mask(state, {&mask, 1});
+      matcher.write_mask(state, {&mask, 1});
       EXPECT_EQ(mask, allowed);
     } while (mask == 0b1001);
-    EXPECT_TRUE(follower.accepts(state));
+    EXPECT_TRUE(matcher.accepts(state));
     return mask;
   };
   EXPECT_EQ(changed_mask({grammar_of(false), grammar_of(true)}), 0b1011U);

@@ -30,8 +30,8 @@ bool completes(std::string_view tag, size_t& matched, char byte, bool may_begin)
 struct State {
   bool reasons() const { return place.part() == Part::kReasoning; }
 
-  ReplyPlace place;                     // up to where the grammar took over
-  std::optional<Follower::State> held;  // by the grammar
+  ReplyPlace place;                          // up to where the grammar took over
+  std::optional<AnswerMatcher::State> held;  // by the grammar
 
   int thought = 0;         // tokens of reasoning
   Utf8Decoder characters;  // of the reasoning
@@ -54,7 +54,7 @@ enum class Phase {
 class ReplyGuide final : public Guide {
  public:
   explicit ReplyGuide(const GuidePlan& plan) : plan_(plan), state_{ReplyPlace(plan.reasoning)} {
-    if (plan.index != nullptr) follower_.emplace(plan.grammars, *plan.index);
+    if (plan.index != nullptr) matcher_.emplace(plan.grammars, *plan.index);
     if (!plan.owed || state_.reasons()) return;
     const Entry entry = plan.reasoning == Reasoning::kOptional ? Entry::kOpening
                         : plan.answer_start.empty()            ? Entry::kAnswer
@@ -76,7 +76,7 @@ class ReplyGuide final : public Guide {
     const State& state = walk(path);
     const Phase now = phase(state);
     if (now == Phase::kHeld) {
-      follower_->write_mask(*state.held, mask);
+      matcher_->write_mask(*state.held, mask);
     } else {
       fill_mask(mask, now == Phase::kFree ? plan_.tokenizer.size() : 0);
     }
@@ -89,7 +89,7 @@ class ReplyGuide final : public Guide {
 
   void append(Token token) override {
     state_ = advance(state_, token);
-    if (state_.held) state_.held = follower_->settle(*state_.held);
+    if (state_.held) state_.held = matcher_->settle(*state_.held);
     trail_.clear();
   }
 
@@ -185,13 +185,13 @@ class ReplyGuide final : public Guide {
   }
 
   bool may_stop(const State& state) {
-    if (state.held) return follower_->accepts(*state.held);
+    if (state.held) return matcher_->accepts(*state.held);
     if (state.reasons()) return !plan_.owed && !(state.called && plan_.calls == Calls::kHeld);
     return state.forced == 0 || state.answered;
   }
 
   bool read_held(State& state, Token token) {
-    state.held = follower_->after(*state.held, token);
+    state.held = matcher_->after(*state.held, token);
     if (!state.held) return false;
     for (const char byte : plan_.tokenizer.bytes(token)) {
       if (state.place.part() != Part::kUndecided) break;
@@ -224,12 +224,12 @@ class ReplyGuide final : public Guide {
   }
 
   bool enter(State& state, Entry entry, std::string_view bytes) {
-    state.held = follower_->enter(entry, bytes);
+    state.held = matcher_->enter(entry, bytes);
     return state.held.has_value();
   }
 
   const GuidePlan plan_;
-  std::optional<Follower> follower_;
+  std::optional<AnswerMatcher> matcher_;
   State state_;
   std::vector<std::pair<Token, State>> trail_;  // the latest path, and the state after each token
 };

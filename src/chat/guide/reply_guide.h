@@ -5,8 +5,8 @@
 #include <span>
 #include <string>
 
+#include "chat/guide/answer_matcher.h"
 #include "chat/guide/demands.h"
-#include "chat/guide/follower.h"
 #include "chat/guide/lexicon.h"
 #include "engine/guide.h"
 

@@ -19,7 +19,7 @@ struct AnswerGrammars {
 
 // A matcher for an answer's grammar. If calls become too ambiguous to follow by their schemas, it
 // goes on with free arguments. Its methods are those of grammar::Matcher.
-class Follower {
+class AnswerMatcher {
  public:
   // At least one is set.
   struct State {
@@ -28,7 +28,7 @@ class Follower {
   };
 
   // The index must outlive this.
-  Follower(const AnswerGrammars& grammars, const grammar::TokenIndex& tokens);
+  AnswerMatcher(const AnswerGrammars& grammars, const grammar::TokenIndex& tokens);
 
   std::optional<State> enter(Entry entry, std::string_view bytes);
   std::optional<State> after(const State& state, std::string_view bytes);

@@ -1,22 +1,23 @@
-#include "chat/guide/follower.h"
+#include "chat/guide/answer_matcher.h"
 
 #include <string>
 #include <vector>
 
 namespace lockstep {
 
-Follower::Follower(const AnswerGrammars& grammars, const grammar::TokenIndex& tokens)
+AnswerMatcher::AnswerMatcher(const AnswerGrammars& grammars, const grammar::TokenIndex& tokens)
     : tokens_(tokens), full_(grammars.full, tokens) {
   if (grammars.loose) loose_.emplace(grammars.loose, tokens);
 }
 
-std::optional<Follower::State> Follower::enter(Entry entry, std::string_view bytes) {
+std::optional<AnswerMatcher::State> AnswerMatcher::enter(Entry entry, std::string_view bytes) {
   State start{.full = full_.start()};
   if (loose_) start.loose = loose_->start();
   return after(start, static_cast<char>(entry) + std::string(bytes));
 }
 
-std::optional<Follower::State> Follower::after(const State& state, std::string_view bytes) {
+std::optional<AnswerMatcher::State> AnswerMatcher::after(const State& state,
+                                                         std::string_view bytes) {
   State next;
   bool too_complex = false;
   try {
@@ -30,7 +31,7 @@ std::optional<Follower::State> Follower::after(const State& state, std::string_v
   return next.full || next.loose ? std::optional(next) : std::nullopt;
 }
 
-std::optional<Follower::State> Follower::after(const State& state, Token token) {
+std::optional<AnswerMatcher::State> AnswerMatcher::after(const State& state, Token token) {
   const std::string_view bytes = tokens_.bytes(token);
   if (bytes.empty()) return std::nullopt;
   if (const auto next = after(state, bytes); next || !state.full || !state.loose) return next;
@@ -38,11 +39,11 @@ std::optional<Follower::State> Follower::after(const State& state, Token token) 
   return loosely && !has_mask(*state.full) ? loosely : std::nullopt;
 }
 
-bool Follower::accepts(const State& state) {
+bool AnswerMatcher::accepts(const State& state) {
   return state.full ? full_.accepts(*state.full) : loose_->accepts(*state.loose);
 }
 
-void Follower::write_mask(const State& state, TokenMask mask) {
+void AnswerMatcher::write_mask(const State& state, TokenMask mask) {
   if (!state.loose) {
     full_.write_mask(*state.full, mask);
   } else if (!state.full || !try_mask(*state.full, mask)) {
@@ -50,7 +51,7 @@ void Follower::write_mask(const State& state, TokenMask mask) {
   }
 }
 
-bool Follower::try_mask(grammar::Matcher::State state, TokenMask mask) {
+bool AnswerMatcher::try_mask(grammar::Matcher::State state, TokenMask mask) {
   try {
     full_.write_mask(state, mask);
     return masked_[state.id] = true;
@@ -59,13 +60,13 @@ bool Follower::try_mask(grammar::Matcher::State state, TokenMask mask) {
   }
 }
 
-bool Follower::has_mask(grammar::Matcher::State state) {
+bool AnswerMatcher::has_mask(grammar::Matcher::State state) {
   if (const auto known = masked_.find(state.id); known != masked_.end()) return known->second;
   std::vector<uint32_t> mask(mask_words(tokens_.size()));
   return try_mask(state, mask);
 }
 
-Follower::State Follower::settle(State state) {
+AnswerMatcher::State AnswerMatcher::settle(State state) {
   masked_.clear();
   if (state.full) state.full = full_.settle(*state.full);
   if (state.loose) state.loose = loose_->settle(*state.loose);
