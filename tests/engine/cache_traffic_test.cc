@@ -86,7 +86,7 @@ TEST_P(CacheTrafficTest, WarmEqualsColdThroughEveryTierWithEveryDrafter) {
   using enum DrafterKind;
   std::vector<Case> cases = make_cases(14);
   std::array<uint64_t, kCacheTiers> hits{};
-  uint64_t evicted = 0, reread = 0, swapped = 0;
+  uint64_t evicted = 0, reread = 0;
   // The device's cells, the pool's pages, and the checkpoints that the host and the disk hold.
   for (const auto& [draft, cells, pages, host, disk] : {std::tuple{DraftOptions{}, 16, 40, 0, 0},
                                                         {{kLookup, nullptr, 4}, 0, 7, 4, 6},
@@ -117,7 +117,6 @@ TEST_P(CacheTrafficTest, WarmEqualsColdThroughEveryTierWithEveryDrafter) {
         for (int tier = 0; tier < kCacheTiers; ++tier) hits[tier] += stats.cache.hits[tier];
         evicted += stats.cache.evicted_tokens;
         reread += stats.cache.reread_tokens;
-        swapped += stats.total_pages_swapped_out;
       }
       EXPECT_LE(folder.bytes(), cache.disk_bytes);
       std::ranges::shuffle(cases, random);

@@ -176,7 +176,8 @@ Bytes Tiers::host_room(const Item& item) {
     }
     auto first = on_host_->end();
     for (size_t used = host_used_; used + size > plan_.host_bytes; used -= sizes_[first->part]) {
-      if (first == on_host_->begin() || !(*--first < item)) return nullptr;
+      if (first == on_host_->begin() || !(first[-1] < item)) return nullptr;
+      --first;
     }
     for (const Item& leaving : std::span(first, on_host_->end())) {
       Bytes freed = drop_from_host(leaving);

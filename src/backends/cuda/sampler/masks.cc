@@ -6,9 +6,9 @@ namespace {
 template <class T>
 void start_copy(const DeviceArray<T>& to, const PinnedArray<T>& from, size_t count) {
   if (count == 0) return;
-  check(cudaMemcpyAsync(static_cast<void*>(to.data()), static_cast<const void*>(from.data()),
-                        count * sizeof(T), cudaMemcpyHostToDevice, stream()),
-        "copy masks");
+  check(
+      cudaMemcpyAsync(to.data(), from.data(), count * sizeof(T), cudaMemcpyHostToDevice, stream()),
+      "copy masks");
 }
 
 }  // namespace
@@ -25,7 +25,7 @@ void Masks::fetch(const Step& step) {
   for (int i = 0; i < std::ssize(step.outputs); ++i) {
     const bool masked = step.outputs[i].token == Output::kDraw &&
                         step.masks->write(i, staged_.span().subspan(used, words_));
-    staged_table_.data()[i] = masked ? stored_.data() + used : nullptr;
+    staged_table_.data()[i].words = masked ? stored_.data() + used : nullptr;
     used += masked ? words_ : 0;
   }
   start_copy(stored_, staged_, used);

@@ -6,7 +6,6 @@
 #include "backends/cuda/handover.h"
 #include "backends/cuda/ops.h"
 #include "backends/cuda/sampler/draw.cuh"
-#include "backends/cuda/sampler/masks.h"
 
 namespace lockstep::cuda {
 namespace sampler {

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/device_step.h"
 #include "backends/cuda/overlap.cuh"
+#include "backends/cuda/sampler/masks.h"
 #include "backends/cuda/sampler/tiles.cuh"
 
 namespace lockstep::cuda::sampler {
@@ -26,12 +27,12 @@ struct Job : TiledRows {
   Verdict* verdicts;         // the handover's
   Draw* host_draws;
   Verdict* host_verdicts;
-  const uint32_t* const* masks;  // for each output, a mask or null; null unless the step is masked
+  const OutputMask* masks;  // null unless the step is masked
 
   // Of the output with this index.
   __device__ void load_settings(int index, int slot, Settings& to) const {
     to = settings[slot];
-    if (masks != nullptr) to.adjustment.mask = masks[index];
+    if (masks != nullptr) to.adjustment.mask = masks[index].words;
   }
 };
 
