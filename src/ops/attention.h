@@ -15,6 +15,15 @@
 //
 // Without `causal`, a prompt's row sums over every s up to the last position of its chunk.
 //
+// With an indexer, a row of `in` goes on with  a_0 || a_1 || ... || c,  and the sum is over only
+// some s. Positions come in blocks of kIndexBlock, and n = (p + 1) / kIndexBlock are complete:
+//
+//   Q_h = R_p Norm_iq(a_h)       B_b = R_(first position of b) Norm_ik(mean of c over block b)
+//   score_b = sum over h of max(0, Q_h . B_b)                                         for b < n
+//
+// The row sees the `blocks` best of those (of equal ones, the earlier), and every position after
+// the n blocks. The pages keep c and B too, and they and Q may be rounded to FP16's precision.
+//
 // A draft meets its ancestors' keys at their positions. Those on the trunk are stored in the lane's
 // pages, where they stay if they are accepted. The others are logged for the slot.
 #pragma once
@@ -38,6 +47,23 @@ enum class KvFormat {
 inline constexpr int kKvGroup = 32;
 inline constexpr int kRotatedKeyBytes = 100;
 
+inline constexpr int kIndexBlock = 4;
+
+// All zero for attention that sees every position.
+struct IndexerShape {
+  static constexpr int kMaxHeads = 8;
+  static constexpr int kMaxBlocks = 1024;
+
+  int heads = 0;
+  int head_size = 0;  // a multiple of kKvGroup, at most 256, and no less than what R_p turns
+  int blocks = 0;
+
+  constexpr int input_width() const { return (heads + 1) * head_size; }
+  constexpr size_t page_bytes() const {
+    return size_t{2} * (kPageTokens + kPageTokens / kIndexBlock) * head_size;
+  }
+};
+
 struct AttentionShape {
   int query_heads = 0;
   int kv_heads = 0;
@@ -45,10 +71,11 @@ struct AttentionShape {
   bool gated = false;
   KvFormat format = KvFormat::kQ8;
   bool causal = true;
+  IndexerShape indexer;  // only of causal attention
 
   constexpr int query_stride() const { return gated ? 2 * head_size : head_size; }
   constexpr int input_width() const {
-    return query_heads * query_stride() + 2 * kv_heads * head_size;
+    return query_heads * query_stride() + 2 * kv_heads * head_size + indexer.input_width();
   }
   constexpr int output_width() const { return query_heads * head_size; }
 
@@ -57,7 +84,7 @@ struct AttentionShape {
     const int value =
         format == KvFormat::kF16 ? 2 * head_size : head_size / kKvGroup * (kKvGroup + 2);
     const int key = format == KvFormat::kK3V8 ? kRotatedKeyBytes : value;
-    return size_t{kPageTokens} * kv_heads * (key + value);
+    return size_t{kPageTokens} * kv_heads * (key + value) + indexer.page_bytes();
   }
   // The most that one layer logs for a slot.
   constexpr size_t log_bytes(int drafts) const { return drafts > 1 ? page_bytes() : 0; }
@@ -72,6 +99,8 @@ struct AttentionSpec {
   Norm key_norm;
   std::vector<float> frequencies;
   float rotation_gain = 1;  // YaRN's
+  Norm index_query_norm;
+  Norm index_key_norm;
 };
 
 class Attention : public Op {

@@ -25,6 +25,17 @@
 
 namespace lockstep {
 
+// Of ops/{experts,hyper_connection,ngram,profiler}.h, which few of this file's users need.
+class Experts;
+class HyperConnection;
+class NgramInjection;
+class NgramLookup;
+class Profiler;
+struct ExpertsSpec;
+struct HyperConnectionSpec;
+struct NgramInjectionSpec;
+struct NgramLookupSpec;
+
 // A sequence of ops. A back end may record it once and replay it, so for steps of a like size and
 // equal lookahead the pass must call the same ops on the same activations, and do nothing else.
 class Program {
@@ -58,6 +69,11 @@ class Backend {
   virtual std::unique_ptr<Head> make_head(std::shared_ptr<const TokenTable> table) = 0;
   virtual std::unique_ptr<Attention> make_attention(const AttentionSpec& spec) = 0;
   virtual std::unique_ptr<GatedDelta> make_gated_delta(const GatedDeltaSpec& spec) = 0;
+  virtual std::unique_ptr<Experts> make_experts(const ExpertsSpec& spec) = 0;
+  virtual std::unique_ptr<HyperConnection> make_hyper_connection(
+      const HyperConnectionSpec& spec) = 0;
+  virtual std::unique_ptr<NgramLookup> make_ngram_lookup(const NgramLookupSpec& spec) = 0;
+  virtual std::unique_ptr<NgramInjection> make_ngram_injection(const NgramInjectionSpec& spec) = 0;
   virtual std::unique_ptr<Sampler> make_sampler(const SamplerShape& shape) = 0;
 
   // For drafters. The sampler and the selector must outlive what is made from them.
@@ -73,6 +89,7 @@ class Backend {
 
   virtual std::unique_ptr<Store> make_store(size_t bytes) = 0;
   virtual std::unique_ptr<Clock> make_clock() = 0;
+  virtual std::unique_ptr<Profiler> make_profiler() = 0;
   virtual std::unique_ptr<Program> make_program(Program::Pass pass) = 0;
 
   // Kernels that the last step launched; zero where there is no such thing.

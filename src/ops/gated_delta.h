@@ -9,7 +9,8 @@
 //
 //   S = exp(decay[h] softplus(a + decay_bias[h])) S
 //   S = S + k (sigmoid(b) (v - S^T k))^T
-//   out_h = Norm(S^T q) * silu(z_h)
+//   out_h = Norm(S^T q) * silu(z_h)                                  or sigmoid(z_h), with
+//   `sigmoid_gate`
 //
 // The lane's slot keeps S and the last three m. Other slots are left as they were.
 //
@@ -39,6 +40,7 @@ struct GatedDeltaShape {
   int key_heads = 0;
   int value_heads = 0;   // a multiple of key_heads
   bool grouped = false;  // a key head's value heads are neighbours, and not key_heads apart
+  bool sigmoid_gate = false;
 
   constexpr int key_head_of(int value_head) const {
     return grouped ? value_head / (value_heads / key_heads) : value_head % key_heads;

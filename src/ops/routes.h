@@ -14,6 +14,9 @@ struct DeviceOptions {
   // them.
   int prefill_activations = 16;
   std::string attention_sidecar;  // the path of a library, or empty
+  // For tests: a GPU is used as if it had no more than these. Zero is all that it has.
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // of one block
 };
 
 // A tuned way to run some ops, which DeviceOptions::routes_off can refuse.

@@ -21,13 +21,14 @@ class SlotState {
   ~SlotState() = default;
 };
 
-// Spare memory on the device. Used between steps.
+// Spare memory on the device.
 class Store {
  public:
   virtual ~Store() = default;
 
   virtual Region region() const = 0;
   // Each side is in host memory or in any region of the device. It is done when it returns.
+  // Any thread may call it, and during a step too, for bytes that the step does not touch.
   virtual void copy(std::span<std::byte> to, std::span<const std::byte> from) = 0;
 };
 

@@ -6,6 +6,10 @@
 #include <utility>
 
 #include "ops/backend.h"
+#include "ops/experts.h"
+#include "ops/hyper_connection.h"
+#include "ops/ngram.h"
+#include "ops/profiler.h"
 
 namespace lockstep::testing {
 
@@ -45,6 +49,18 @@ class WrappedBackend : public Backend {
   std::unique_ptr<GatedDelta> make_gated_delta(const GatedDeltaSpec& spec) override {
     return inner_->make_gated_delta(spec);
   }
+  std::unique_ptr<Experts> make_experts(const ExpertsSpec& spec) override {
+    return inner_->make_experts(spec);
+  }
+  std::unique_ptr<HyperConnection> make_hyper_connection(const HyperConnectionSpec& spec) override {
+    return inner_->make_hyper_connection(spec);
+  }
+  std::unique_ptr<NgramLookup> make_ngram_lookup(const NgramLookupSpec& spec) override {
+    return inner_->make_ngram_lookup(spec);
+  }
+  std::unique_ptr<NgramInjection> make_ngram_injection(const NgramInjectionSpec& spec) override {
+    return inner_->make_ngram_injection(spec);
+  }
   std::unique_ptr<Sampler> make_sampler(const SamplerShape& shape) override {
     return inner_->make_sampler(shape);
   }
@@ -69,6 +85,7 @@ class WrappedBackend : public Backend {
   }
   std::unique_ptr<Store> make_store(size_t bytes) override { return inner_->make_store(bytes); }
   std::unique_ptr<Clock> make_clock() override { return inner_->make_clock(); }
+  std::unique_ptr<Profiler> make_profiler() override { return inner_->make_profiler(); }
   std::unique_ptr<Program> make_program(Program::Pass pass) override {
     return inner_->make_program(std::move(pass));
   }

@@ -8,6 +8,10 @@
 
 #include "backends/cpu/ops.h"
 #include "base/error.h"
+#include "ops/experts.h"
+#include "ops/hyper_connection.h"
+#include "ops/ngram.h"
+#include "ops/profiler.h"
 #include "ops/routes.h"
 
 namespace lockstep::cpu {
@@ -79,6 +83,18 @@ class HostBackend final : public Backend {
   std::unique_ptr<GatedDelta> make_gated_delta(const GatedDeltaSpec& spec) override {
     return cpu::make_gated_delta(context_, spec);
   }
+  std::unique_ptr<Experts> make_experts(const ExpertsSpec& spec) override {
+    return cpu::make_experts(context_, spec);
+  }
+  std::unique_ptr<HyperConnection> make_hyper_connection(const HyperConnectionSpec& spec) override {
+    return cpu::make_hyper_connection(context_, spec);
+  }
+  std::unique_ptr<NgramLookup> make_ngram_lookup(const NgramLookupSpec& spec) override {
+    return cpu::make_ngram_lookup(context_, spec);
+  }
+  std::unique_ptr<NgramInjection> make_ngram_injection(const NgramInjectionSpec& spec) override {
+    return cpu::make_ngram_injection(context_, spec);
+  }
   std::unique_ptr<Sampler> make_sampler(const SamplerShape& shape) override {
     return cpu::make_sampler(context_, shape);
   }
@@ -105,6 +121,7 @@ class HostBackend final : public Backend {
     return std::make_unique<HostStore>(bytes);
   }
   std::unique_ptr<Clock> make_clock() override { return cpu::make_clock(context_); }
+  std::unique_ptr<Profiler> make_profiler() override { return cpu::make_profiler(context_); }
   std::unique_ptr<Program> make_program(Program::Pass pass) override {
     return std::make_unique<HostProgram>(std::move(pass));
   }

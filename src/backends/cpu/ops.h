@@ -62,6 +62,12 @@ std::unique_ptr<Embedding> make_embedding(Context& context, const TokenTable& ta
 std::unique_ptr<Head> make_head(Context& context, const TokenTable& table);
 std::unique_ptr<Attention> make_attention(Context& context, const AttentionSpec& spec);
 std::unique_ptr<GatedDelta> make_gated_delta(Context& context, const GatedDeltaSpec& spec);
+std::unique_ptr<Experts> make_experts(Context& context, const ExpertsSpec& spec);
+std::unique_ptr<HyperConnection> make_hyper_connection(Context& context,
+                                                       const HyperConnectionSpec& spec);
+std::unique_ptr<NgramLookup> make_ngram_lookup(Context& context, const NgramLookupSpec& spec);
+std::unique_ptr<NgramInjection> make_ngram_injection(Context& context,
+                                                     const NgramInjectionSpec& spec);
 std::unique_ptr<Sampler> make_sampler(Context& context, const SamplerShape& shape);
 
 std::unique_ptr<Tap> make_tap(Context& context);
@@ -75,5 +81,6 @@ std::unique_ptr<Selector> make_selector(Context& context, const Sampler& sampler
 std::unique_ptr<DraftSteps> make_draft_steps(Context& context, const Sampler& sampler,
                                              const Selector& selector);
 std::unique_ptr<Clock> make_clock(Context& context);
+std::unique_ptr<Profiler> make_profiler(Context& context);
 
 }  // namespace lockstep::cpu

@@ -8,6 +8,10 @@
 #include "backends/cuda/program.h"
 #include "backends/cuda/projection/matrix.h"
 #include "base/error.h"
+#include "ops/experts.h"
+#include "ops/hyper_connection.h"
+#include "ops/ngram.h"
+#include "ops/profiler.h"
 #include "sidecar/sessions.h"
 
 namespace lockstep::cuda {
@@ -65,10 +69,23 @@ class CudaBackend final : public Backend {
     return cuda::make_head(context_, std::move(table));
   }
   std::unique_ptr<Attention> make_attention(const AttentionSpec& spec) override {
+    if (spec.shape.indexer.heads > 0) return cuda::make_sparse_attention(context_, spec);
     return cuda::make_attention(context_, spec);
   }
   std::unique_ptr<GatedDelta> make_gated_delta(const GatedDeltaSpec& spec) override {
     return cuda::make_gated_delta(context_, spec);
+  }
+  std::unique_ptr<Experts> make_experts(const ExpertsSpec& spec) override {
+    return cuda::make_experts(context_, spec);
+  }
+  std::unique_ptr<HyperConnection> make_hyper_connection(const HyperConnectionSpec& spec) override {
+    return cuda::make_hyper_connection(context_, spec);
+  }
+  std::unique_ptr<NgramLookup> make_ngram_lookup(const NgramLookupSpec& spec) override {
+    return cuda::make_ngram_lookup(context_, spec);
+  }
+  std::unique_ptr<NgramInjection> make_ngram_injection(const NgramInjectionSpec& spec) override {
+    return cuda::make_ngram_injection(context_, spec);
   }
   std::unique_ptr<Sampler> make_sampler(const SamplerShape& shape) override {
     return cuda::make_sampler(context_, shape);
@@ -100,6 +117,7 @@ class CudaBackend final : public Backend {
     return std::make_unique<DeviceStore>(bytes);
   }
   std::unique_ptr<Clock> make_clock() override { return cuda::make_clock(context_); }
+  std::unique_ptr<Profiler> make_profiler() override { return cuda::make_profiler(context_); }
   std::unique_ptr<Program> make_program(Program::Pass pass) override {
     return cuda::make_program(context_, std::move(pass));
   }

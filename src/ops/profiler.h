@@ -1,0 +1,10 @@
+#pragma once
+
+namespace lockstep {
+
+class Profiler {
+ public:
+  virtual ~Profiler() = default;
+};
+
+}  // namespace lockstep
