@@ -9,6 +9,17 @@ namespace {
 
 constexpr Architecture kArchitectures[] = {
     {.name = "qwen35", .model_type = "qwen3_5", .head_size = 256, .hybrid = true},
+    {.name = "qwen35moe",
+     .model_type = "qwen3_5_moe",
+     .head_size = 256,
+     .hybrid = true,
+     .experts = true},
+    {.name = "qwen4exp",
+     .model_type = "qwen4_exp",
+     .head_size = 256,
+     .hybrid = true,
+     .experts = true,
+     .streams = true},
     {.name = "llama", .model_type = "llama"},
     {.name = "qwen2", .model_type = "qwen2"},
     {.name = "qwen3", .model_type = "qwen3", .head_size = 128},

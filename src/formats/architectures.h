@@ -11,6 +11,8 @@ struct Architecture {
   std::string_view model_type;  // in config.json
   int64_t head_size = 0;        // where config.json gives none; zero divides the width
   bool hybrid = false;          // has GDN layers, and norms that a folder stores less one
+  bool experts = false;         // every feed-forward block is a mixture of experts
+  bool streams = false;         // has hyper-connections, an attention indexer and n-grams
   bool drafter = false;         // guesses for a model, and is none itself
 };
 
