@@ -6,6 +6,7 @@
 #include "formats/gguf.h"
 #include "formats/hfqm.h"
 #include "formats/model_file.h"
+#include "formats/ngram_table.h"
 #include "formats/quantize.h"
 
 namespace lockstep {
@@ -80,6 +81,7 @@ std::unique_ptr<Checkpoint> Checkpoint::open(const std::filesystem::path& path,
   } else {
     contents = read_gguf(path);
   }
+  naming_file(path, [&] { keep_table_mapped(contents.tensors); });
   if (options.quant) quantize_on_read(contents.tensors, *options.quant, options.threads);
   return std::make_unique<FileCheckpoint>(std::move(contents), std::move(companions));
 } catch (const Error& error) {

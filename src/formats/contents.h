@@ -37,6 +37,15 @@ LazyTensor unchanged(const Tensor& tensor);
 // The values in F32, each passed through `change` if there is one.
 LazyTensor as_f32(const LazyTensor& tensor, float (*change)(float) = nullptr);
 
+// A view of some rows.
+Tensor rows_of(const Tensor& tensor, int64_t first, int64_t count);
+
+// Of every `period` rows, the `count` from `first` on.
+LazyTensor strided_rows(const LazyTensor& tensor, int64_t first, int64_t count, int64_t period);
+
+// The rows of tensors of one type and shape, one tensor after another.
+LazyTensor stacked(std::vector<LazyTensor> parts);
+
 enum class Axis { kRows, kColumns };
 
 // Cuts an axis into pieces of `piece` rows or columns, and fills place i with piece source(i).

@@ -1,7 +1,9 @@
 #include "formats/folder.h"
 
 #include "formats/folder_config.h"
+#include "formats/folder_family.h"
 #include "formats/folder_tensors.h"
+#include "formats/fused_tensors.h"
 #include "formats/hfqm.h"
 #include "formats/json_settings.h"
 #include "formats/model_file.h"
@@ -58,9 +60,16 @@ Contents read_folder(const std::filesystem::path& folder) {
     });
   }
 
-  const LazyTensors stored = read_safetensors(folder);
+  Safetensors stored = read_safetensors(folder);
   naming_file(folder, [&] {
-    convert_tensors(architecture, stored, contents);
+    if (architecture.experts) folder::stack_experts(config.integer("num_experts"), stored.tensors);
+    if (architecture.streams) folder::take_ngram_table(architecture, stored, contents);
+    if (!stored.integers.empty()) {
+      fail("tensor {} has type 'I64', which is not supported for weights",
+           quote(stored.integers.begin()->first));
+    }
+    convert_tensors(architecture, stored.tensors, contents);
+    split_fused(architecture, contents);
     if (!architecture.drafter) tie_head(config, contents.tensors);
   });
   return contents;

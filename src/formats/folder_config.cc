@@ -4,20 +4,12 @@
 #include <cmath>
 #include <numbers>
 
+#include "formats/folder_family.h"
 #include "formats/json_settings.h"
 #include "formats/model_file.h"
 
 namespace lockstep {
 namespace {
-
-constexpr int64_t kMaxSize = 1 << 20;
-
-// A count or a width, small enough that products of them do not overflow.
-int64_t size(const Metadata& config, std::string_view key, std::optional<int64_t> fallback = {}) {
-  const int64_t value = config.integer(key, fallback);
-  if (value < 1 || value > kMaxSize) fail("{} is {}, outside 1 to {}", key, value, kMaxSize);
-  return value;
-}
 
 // GGUF stores numbers as F32, and a model must compute the same from either container.
 double single(double value) { return static_cast<float>(value); }
@@ -26,12 +18,6 @@ double positive(const Metadata& config, std::string_view key, std::optional<doub
   const double value = single(config.number(key, fallback));
   if (value <= 0 || !std::isfinite(value)) fail("{} is {}, not a positive number", key, value);
   return value;
-}
-
-// Fails if the setting is there and is not `only`.
-void require(const Metadata& config, std::string_view key, double only) {
-  const double value = config.number(key, only);
-  if (value != only) fail("{} = {} is not supported", key, value);
 }
 
 void require_silu(const Metadata& config, std::string_view key) {
@@ -47,16 +33,16 @@ void refuse_other_maths(const Architecture& architecture, const Metadata& config
     }
   }
   require_silu(config, "hidden_act");
-  require_silu(config, "output_gate_type");
+  if (!architecture.streams) require_silu(config, "output_gate_type");
   for (const char* key : {"attention_bias", "mlp_bias"}) {
     // Both put a bias on a layer's output. Qwen2's biases of q, k and v have no setting.
-    if (architecture.name != "qwen2") require(config, key, 0);
+    if (architecture.name != "qwen2") require_setting(config, key, 0);
   }
-  require(config, "num_experts", 0);
-  require(config, "rope_interleaved", 0);
+  if (!architecture.experts) require_setting(config, "num_experts", 0);
+  require_setting(config, "rope_interleaved", 0);
   if (architecture.drafter) return;
-  require(config, "is_causal", 1);
-  if (architecture.hybrid) require(config, "attn_output_gate", 1);
+  require_setting(config, "is_causal", 1);
+  if (architecture.hybrid) require_setting(config, "attn_output_gate", 1);
   if (config.integer("use_sliding_window", 0) != 0 && config.has("sliding_window") &&
       !config.has("layer_types") &&
       config.integer("max_window_layers", 0) < config.integer("num_hidden_layers")) {
@@ -92,17 +78,21 @@ class Converter {
 
   Contents convert() && {
     contents_.metadata.set("general.architecture", std::string(architecture_.name));
-    const int64_t layers = size(config_, "num_hidden_layers");
-    const int64_t width = size(config_, "hidden_size");
-    const int64_t heads = size(config_, "num_attention_heads");
-    const int64_t head_size = size(
+    const int64_t layers = checked_size(config_, "num_hidden_layers");
+    const int64_t width = checked_size(config_, "hidden_size");
+    const int64_t heads = checked_size(config_, "num_attention_heads");
+    const int64_t head_size = checked_size(
         config_, "head_dim", architecture_.head_size > 0 ? architecture_.head_size : width / heads);
     set("block_count", layers);
     set("context_length", config_.integer("max_position_embeddings"));
     set("embedding_length", width);
-    set("feed_forward_length", size(config_, "intermediate_size"));
+    if (architecture_.experts) {
+      set_all(folder::expert_keys(config_));
+    } else {
+      set("feed_forward_length", checked_size(config_, "intermediate_size"));
+    }
     set("attention.head_count", heads);
-    set("attention.head_count_kv", size(config_, "num_key_value_heads", heads));
+    set("attention.head_count_kv", checked_size(config_, "num_key_value_heads", heads));
     set("attention.key_length", head_size);
     set("attention.value_length", head_size);
     set("attention.layer_norm_rms_epsilon", positive(config_, "rms_norm_eps", 1e-6));
@@ -111,8 +101,9 @@ class Converter {
     if (architecture_.drafter) {
       convert_drafter(section(config_, "dflash_config", config_));
       convert_windows(layers);
-    } else if (config_.has("layer_types")) {
-      convert_layer_types(layers);
+    } else {
+      const std::vector<int64_t> recurrent = convert_layer_types(layers);
+      if (architecture_.streams) set_all(folder::stream_keys(config_, recurrent));
     }
     return std::move(contents_);
   }
@@ -122,12 +113,17 @@ class Converter {
     contents_.metadata.set(fmt::format("{}.{}", architecture_.name, key), std::move(value));
   }
 
+  void set_all(const Metadata& keys) {
+    for (const auto& [key, value] : keys.values()) set(key, value);
+  }
+
   void convert_rope(int64_t head_size) {
     // Version 4 of transformers writes rope_scaling and the top level; version 5, rope_parameters.
     const Metadata rope =
         section(config_, "rope_scaling", section(config_, "rope_parameters", config_));
-    if (!architecture_.hybrid) require(rope, "partial_rotary_factor", 1);
-    const double share = rope.number("partial_rotary_factor", architecture_.hybrid ? 0.25 : 1);
+    if (!architecture_.hybrid) require_setting(rope, "partial_rotary_factor", 1);
+    const bool quarter = architecture_.hybrid && !architecture_.streams;  // transformers' default
+    const double share = rope.number("partial_rotary_factor", quarter ? 0.25 : 1);
     if (share <= 0 || share > 1) fail("partial_rotary_factor is {}, outside 0 to 1", share);
     const auto rotary = static_cast<int64_t>(head_size * share);
     if (rotary < 2 || rotary % 2 != 0) fail("{} values of a head cannot rotate in pairs", rotary);
@@ -155,9 +151,9 @@ class Converter {
 
   void convert_yarn(const Metadata& rope) {
     for (const char* key : {"truncate", "extrapolation_factor", "attn_factor", "mscale"}) {
-      require(rope, key, 1);
+      require_setting(rope, key, 1);
     }
-    require(rope, "mscale_all_dim", 0);
+    require_setting(rope, "mscale_all_dim", 0);
     set("rope.scaling.type", std::string("yarn"));
     set("rope.scaling.factor", positive(rope, "factor"));
     set("rope.scaling.original_context_length",
@@ -170,21 +166,21 @@ class Converter {
   }
 
   void convert_gated_delta() {
-    const int64_t key_heads = size(config_, "linear_num_key_heads");
-    const int64_t value_heads = size(config_, "linear_num_value_heads");
+    const int64_t key_heads = checked_size(config_, "linear_num_key_heads");
+    const int64_t value_heads = checked_size(config_, "linear_num_value_heads");
     if (value_heads % key_heads != 0) {
       fail("linear_num_value_heads is no multiple of linear_num_key_heads");
     }
-    set("ssm.conv_kernel", size(config_, "linear_conv_kernel_dim"));
-    set("ssm.state_size", size(config_, "linear_key_head_dim"));
+    set("ssm.conv_kernel", checked_size(config_, "linear_conv_kernel_dim"));
+    set("ssm.state_size", checked_size(config_, "linear_key_head_dim"));
     set("ssm.group_count", key_heads);
     set("ssm.time_step_rank", value_heads);
-    set("ssm.inner_size", value_heads * size(config_, "linear_value_head_dim"));
+    set("ssm.inner_size", value_heads * checked_size(config_, "linear_value_head_dim"));
     set("full_attention_interval", attention_interval());
   }
 
   int64_t attention_interval() const {
-    return architecture_.hybrid ? size(config_, "full_attention_interval", 4) : 1;
+    return architecture_.hybrid ? checked_size(config_, "full_attention_interval", 4) : 1;
   }
 
   const std::vector<std::string>& layer_types(int64_t layers) const {
@@ -194,35 +190,41 @@ class Converter {
     return types;
   }
 
-  // Lists the GDN layers only where the interval does not give them.
-  void convert_layer_types(int64_t layers) {
+  bool is_recurrent(const std::string& type) const {
+    if (architecture_.hybrid && type == "linear_attention") return true;
+    // Each version of transformers has a name of its own for attention with an indexer.
+    const bool indexed = type == "indexed_attention" || type == "qwen_sparse_attention";
+    if (type == "full_attention" || (indexed && architecture_.streams)) return false;
+    fail("layer type {} is not supported", quote(type));
+  }
+
+  // Returns which layers are GDNs, and lists them only where the interval does not give them.
+  std::vector<int64_t> convert_layer_types(int64_t layers) {
     const int64_t interval = attention_interval();
+    std::vector<int64_t> regular(layers);
+    for (int64_t i = 0; i < layers; ++i) regular[i] = (i + 1) % interval != 0;
+    if (!config_.has("layer_types")) return regular;
     std::vector<int64_t> recurrent;
-    bool regular = true;
-    for (const std::string& type : layer_types(layers)) {
-      const bool linear = architecture_.hybrid && type == "linear_attention";
-      if (!linear && type != "full_attention") fail("layer type {} is not supported", quote(type));
-      recurrent.push_back(linear);
-      regular = regular && linear == (recurrent.size() % interval != 0);
-    }
-    if (!regular) set("attention.recurrent_layers", std::move(recurrent));
+    for (const std::string& type : layer_types(layers)) recurrent.push_back(is_recurrent(type));
+    if (recurrent != regular) set("attention.recurrent_layers", recurrent);
+    return recurrent;
   }
 
   void convert_drafter(const Metadata& settings) {
-    require(settings, "input_embedding_scale", 1);
-    require(settings, "sample_from_anchor", 0);
-    set("block_size", size(settings, "block_size", 16));
+    require_setting(settings, "input_embedding_scale", 1);
+    require_setting(settings, "sample_from_anchor", 0);
+    set("block_size", checked_size(settings, "block_size", 16));
     contents_.metadata.set("tokenizer.ggml.mask_token_id", settings.integer("mask_token_id"));
     // GGUF names the layer that a tapped stream enters, and config.json the one that it leaves.
     std::vector<int64_t> taps = settings.integers("target_layer_ids");
     for (int64_t& tap : taps) {
-      if (tap < 0 || tap > kMaxSize) fail("target_layer_ids holds {}, which is no layer", tap);
+      if (tap < 0 || tap > kMaxSetting) fail("target_layer_ids holds {}, which is no layer", tap);
       ++tap;
     }
     set("target_layers", std::move(taps));
     for (const char* key : {"conv_kernel_size", "conv_group_size", "selector_rank",
                             "selector_top_k", "vocab_size", "num_target_layers"}) {
-      if (settings.has(key)) set(key, size(settings, key));
+      if (settings.has(key)) set(key, checked_size(settings, key));
     }
     if (settings.has("is_causal")) set("attention.causal", settings.integer("is_causal"));
     for (const auto& [from, to] : {std::pair{"output_multiplier", "logit_scale"},
@@ -244,7 +246,7 @@ class Converter {
       std::fill(sliding.begin() + full, sliding.end(), 1);
     }
     if (std::ranges::count(sliding, 1) == 0) return;
-    set("attention.sliding_window", size(config_, "sliding_window"));
+    set("attention.sliding_window", checked_size(config_, "sliding_window"));
     set("attention.sliding_window_pattern", std::move(sliding));
   }
 

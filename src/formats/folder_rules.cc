@@ -69,6 +69,45 @@ constexpr Rule kHybridLayerRules[] = {
     {"linear_attn.out_proj.weight", "ssm_out.weight", Values::kKept, Heads::kColumns},
 };
 
+// split_fused() takes gate_up apart, and stack_experts() gives gate_proj and up_proj.
+constexpr Rule kExpertRules[] = {
+    {"mlp.gate.weight", "ffn_gate_inp.weight"},
+    {"mlp.experts.gate_up_proj", "ffn_gate_up_exps.weight"},
+    {"mlp.experts.gate_proj", "ffn_gate_exps.weight"},
+    {"mlp.experts.up_proj", "ffn_up_exps.weight"},
+    {"mlp.experts.down_proj", "ffn_down_exps.weight"},
+    {"mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight", Values::kF32},
+    {"mlp.shared_expert.gate_proj.weight", "ffn_gate_shexp.weight"},
+    {"mlp.shared_expert.up_proj.weight", "ffn_up_shexp.weight"},
+    {"mlp.shared_expert.down_proj.weight", "ffn_down_shexp.weight"},
+};
+
+constexpr Rule kStreamModelRules[] = {
+    {"hyper_connection_mixer.hc_norm.weight", "output_hc_norm.weight", Values::kNorm},
+    {"hyper_connection_mixer.input_mix_weight_down.weight", "output_hc_down.weight"},
+    {"hyper_connection_mixer.input_mix_weight_up.weight", "output_hc_up.weight"},
+};
+
+constexpr Rule kStreamLayerRules[] = {
+    {"attn_hyper_connection.hc_norm.weight", "hc_attn_norm.weight", Values::kNorm},
+    {"attn_hyper_connection.input_mix_weight_down.weight", "hc_attn_down.weight"},
+    {"attn_hyper_connection.input_mix_weight_up.weight", "hc_attn_up.weight"},
+    {"attn_hyper_connection.block_inject_weight.weight", "hc_attn_inject.weight"},
+    {"mlp_hyper_connection.hc_norm.weight", "hc_ffn_norm.weight", Values::kNorm},
+    {"mlp_hyper_connection.input_mix_weight_down.weight", "hc_ffn_down.weight"},
+    {"mlp_hyper_connection.input_mix_weight_up.weight", "hc_ffn_up.weight"},
+    {"mlp_hyper_connection.block_inject_weight.weight", "hc_ffn_inject.weight"},
+    {"self_attn.indexer.index_qk_proj.weight", "indexer.qk_proj.weight"},  // for split_fused()
+    {"self_attn.indexer.q_layernorm.weight", "indexer.q_norm.weight", Values::kNorm},
+    {"self_attn.indexer.k_layernorm.weight", "indexer.k_norm.weight", Values::kNorm},
+    {"ple.key_proj.weight", "ple_key.weight"},
+    {"ple.value_proj.weight", "ple_value.weight"},
+    {"ple.norm_key.weight", "ple_norm_key.weight", Values::kNorm},
+    {"ple.norm_query.weight", "ple_norm_query.weight", Values::kNorm},
+    {"ple.norm_conv.weight", "ple_norm_conv.weight", Values::kNorm},
+    {"ple.conv1d.weight", "ple_conv1d.weight", Values::kF32},
+};
+
 }  // namespace
 
 const Rule* find_rule(const Architecture& architecture, Scope scope, std::string_view Rule::* side,
@@ -78,9 +117,14 @@ const Rule* find_rule(const Architecture& architecture, Scope scope, std::string
     return found == rules.end() ? nullptr : &*found;
   };
   if (scope == Scope::kMtp) return among(kMtpRules);
+  if (architecture.streams) {
+    const Rule* rule = scope == Scope::kModel ? among(kStreamModelRules) : among(kStreamLayerRules);
+    if (rule != nullptr) return rule;
+  }
   if (scope == Scope::kModel)
     return architecture.drafter ? among(kDrafterRules) : among(kModelRules);
   if (const Rule* rule = among(kLayerRules)) return rule;
+  if (const Rule* rule = among(kExpertRules); rule && architecture.experts) return rule;
   if (architecture.drafter) return among(kDrafterLayerRules);
   return architecture.hybrid ? among(kHybridLayerRules) : among(kPlainLayerRules);
 }

@@ -144,6 +144,7 @@ void convert_tensors(const Architecture& architecture, const LazyTensors& stored
     if (is_unused(stored_name)) continue;
     std::string_view name = without_model_prefix(stored_name);
     const bool mtp = architecture.hybrid && strip(name, "mtp.");
+    if (mtp && architecture.streams) continue;  // no drafter runs such a head
     const std::optional<uint32_t> layer = strip_layer(name, "layers.");
     const Scope outer = mtp ? Scope::kMtp : Scope::kModel;
     const Rule* rule = find_rule(architecture, layer ? Scope::kLayer : outer, &Rule::from, name);

@@ -1,6 +1,7 @@
 #include "formats/gguf.h"
 
 #include "formats/architectures.h"
+#include "formats/fused_tensors.h"
 #include "formats/gguf_file.h"
 #include "formats/model_file.h"
 
@@ -56,7 +57,7 @@ const Architecture& architecture_of(const Metadata& keys) {
   const std::string type = keys.string("general.type", "model");
   if (type != "model") fail("this file's type is {}, not a model", quote(type));
   const Architecture& architecture = find_gguf_architecture(keys.string("general.architecture"));
-  if (keys.integer(name + ".expert_count", 0) > 0) {
+  if (!architecture.experts && keys.integer(name + ".expert_count", 0) > 0) {
     fail("this {} model is a mixture of experts, which is not supported", name);
   }
   return architecture;
@@ -127,6 +128,7 @@ Contents read_gguf(const std::filesystem::path& path) {
          tensors, given.tensors);
   }
   if (architecture.name == "llama") naming_file(path, [&] { move_pairs_apart(contents); });
+  naming_file(path, [&] { split_fused(architecture, contents); });
   return contents;
 }
 

@@ -36,14 +36,16 @@ LazyTensor unrotated(const LazyTensor& table) {
   return {info, read};
 }
 
+[[noreturn]] void refuse_experts() {
+  fail("this model is a mixture of experts, which is not supported in HFQM: use a GGUF file");
+}
+
 class Reader {
  public:
   explicit Reader(const hfqm::File& file) : file_(file), members_(file.trunk.metadata) {}
 
   Contents read() && {
-    if (file_.trunk.architecture == hfqm::kHybridExperts) {
-      fail("this model is a mixture of experts, which is not supported");
-    }
+    if (file_.trunk.architecture == hfqm::kHybridExperts) refuse_experts();
     if (file_.trunk.architecture == hfqm::kMtpHead) {
       fail("this is an MTP head, which loads only as part of its model's file");
     }
@@ -132,6 +134,7 @@ class Reader {
   }
 
   void add_tensors(LazyTensors stored) {
+    if (architecture_.experts) refuse_experts();
     if (architecture_.hybrid) contents_.metadata.set(key(kGroupedHeads), int64_t{1});
     if (file_.mtp_head) {
       for (auto& [name, tensor] : mtp_tensors(file_.mtp_head->records)) {

@@ -11,8 +11,6 @@ namespace {
 
 using Json = nlohmann::json;
 
-// The list of a 27B model's tensors takes 150 KiB.
-constexpr size_t kMaxBytes = 4 << 20;
 // Each level lengthens the key, so this bounds the nesting too.
 constexpr size_t kMaxKeyBytes = 256;
 
@@ -44,8 +42,8 @@ void flatten(const Json& object, const std::string& prefix, Metadata& settings) 
   }
 }
 
-Json parse(std::string_view text) {
-  if (text.size() > kMaxBytes) fail("the JSON is over the limit of {}", format_bytes(kMaxBytes));
+Json parse(std::string_view text, size_t max_bytes) {
+  if (text.size() > max_bytes) fail("the JSON is over the limit of {}", format_bytes(max_bytes));
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     fail("the file is in UTF-16: save it as UTF-8");
   }
@@ -62,17 +60,17 @@ Json parse(std::string_view text) {
 
 }  // namespace
 
-Metadata parse_json_settings(std::string_view text) {
-  const Json document = parse(text);
+Metadata parse_json_settings(std::string_view text, size_t max_bytes) {
+  const Json document = parse(text, max_bytes);
   if (!document.is_object()) fail("the JSON is not an object");
   Metadata settings;
   flatten(document, "", settings);
   return settings;
 }
 
-Metadata read_json_settings(const std::filesystem::path& path) {
+Metadata read_json_settings(const std::filesystem::path& path, size_t max_bytes) {
   const auto file = map_model_file(path);
-  return naming_file(path, [&] { return parse_json_settings(file->text()); });
+  return naming_file(path, [&] { return parse_json_settings(file->text(), max_bytes); });
 }
 
 Metadata section(const Metadata& settings, std::string_view key, Metadata base) {

@@ -64,6 +64,18 @@ TensorInfo fold_shape(std::string_view name, DType type, std::span<const int64_t
   return info;
 }
 
+int64_t checked_size(const Metadata& settings, std::string_view key,
+                     std::optional<int64_t> fallback) {
+  const int64_t value = settings.integer(key, fallback);
+  if (value < 1 || value > kMaxSetting) fail("{} is {}, outside 1 to {}", key, value, kMaxSetting);
+  return value;
+}
+
+void require_setting(const Metadata& settings, std::string_view key, double only) {
+  const double value = settings.number(key, only);
+  if (value != only) fail("{} = {} is not supported", key, value);
+}
+
 void require_size(const MappedFile& file, uint64_t size) {
   const size_t actual = file.bytes().size();
   if (actual < size) {

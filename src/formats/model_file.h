@@ -3,12 +3,14 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
 #include "base/error.h"
 #include "base/mapped_file.h"
+#include "formats/metadata.h"
 #include "formats/tensor.h"
 
 namespace lockstep {
@@ -30,6 +32,14 @@ uint64_t stored_size(std::string_view name, const TypeTraits& type, std::span<co
 
 // The matrix of a row-major shape. Fails as stored_size does.
 TensorInfo fold_shape(std::string_view name, DType type, std::span<const int64_t> shape);
+
+// A count or a width, small enough that products of them do not overflow.
+inline constexpr int64_t kMaxSetting = 1 << 20;
+int64_t checked_size(const Metadata& settings, std::string_view key,
+                     std::optional<int64_t> fallback = {});
+
+// Fails if the setting is there and is not `only`.
+void require_setting(const Metadata& settings, std::string_view key, double only);
 
 // Fails if the file is shorter than its header says.
 void require_size(const MappedFile& file, uint64_t size);

@@ -4,6 +4,7 @@
 
 #include "base/thread_pool.h"
 #include "formats/model_file.h"
+#include "formats/ngram_table.h"
 #include "formats/tensor_encoder.h"
 
 namespace lockstep {
@@ -30,6 +31,7 @@ DType choose_type(std::string_view name, const TensorInfo& info, DType wanted) {
   for (const char* kept : {".ssm_conv1d.weight", ".ssm_alpha.weight", ".ssm_beta.weight"}) {
     if (name.ends_with(kept)) return info.type;
   }
+  if (is_routing(name)) return info.type;
   if (name.ends_with("_conv_base")) return info.type;  // values, though they have rows
   if (info.rows == 1 || info.columns % traits(DType::kQ8_0).block_values != 0) return info.type;
   if (name == "token_embd.weight" || name == "output.weight") return DType::kQ8_0;
@@ -38,12 +40,18 @@ DType choose_type(std::string_view name, const TensorInfo& info, DType wanted) {
 
 }  // namespace
 
+bool is_routing(std::string_view name) {
+  return name.ends_with(".ffn_gate_inp.weight") || name.ends_with("_inject.weight") ||
+         name.find(".indexer.") != std::string_view::npos;
+}
+
 void quantize_on_read(LazyTensors& tensors, DType type, int threads) {
   if (type != DType::kQ8_0 && type != DType::kIQ4_XS) {
     fail("--quant makes Q8_0 or IQ4_XS, not {}", traits(type).name);
   }
   const auto quantizer = std::make_shared<Quantizer>(threads);
   for (auto& [name, tensor] : tensors) {
+    if (is_ngram_table(name)) continue;
     if (traits(tensor.info.type).block_values > 1) {
       fail("--quant is for 16- and 32-bit models, and this one is quantised already ({} is {})",
            quote(name), traits(tensor.info.type).name);

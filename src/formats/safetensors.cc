@@ -10,10 +10,16 @@
 namespace lockstep {
 namespace {
 
+// The list of the 92,000 tensors of a 397B whose experts are stored singly takes 14 MB.
+constexpr size_t kMaxListBytes = 16 << 20;
+constexpr TypeTraits kInt64{DType{27}, "I64", 1, sizeof(int64_t)};
+constexpr size_t kMaxIntegers = 1024;  // in a tensor
+
 struct Record {
   std::string name;
-  TensorInfo info;
+  std::optional<TensorInfo> info;  // none for integers
   uint64_t offset = 0;
+  uint64_t size = 0;
 };
 
 DType tensor_type(std::string_view tensor, std::string_view dtype) {
@@ -25,16 +31,20 @@ DType tensor_type(std::string_view tensor, std::string_view dtype) {
 }
 
 Record read_record(const Metadata& header, const std::string& name) {
-  const DType type = tensor_type(name, header.string(name + ".dtype"));
+  const std::string dtype = header.string(name + ".dtype");
   std::span<const int64_t> shape;  // a scalar's is empty
   if (header.has(name + ".shape")) shape = header.integers(name + ".shape");
-  const TensorInfo info = fold_shape(name, type, shape);
+  std::optional<TensorInfo> info;
+  if (dtype != kInt64.name || stored_size(name, kInt64, shape) > kMaxIntegers * sizeof(int64_t)) {
+    info = fold_shape(name, tensor_type(name, dtype), shape);
+  }
+  const uint64_t size = info ? info->size_bytes() : stored_size(name, kInt64, shape);
   const std::vector<int64_t>& range = header.integers(name + ".data_offsets");
   if (range.size() != 2 || range[0] < 0 || range[1] < range[0] ||
-      static_cast<size_t>(range[1] - range[0]) != info.size_bytes()) {
+      static_cast<size_t>(range[1] - range[0]) != size) {
     fail("the offsets of tensor {} do not fit its shape: the file is corrupt", quote(name));
   }
-  return {name, info, static_cast<uint64_t>(range[0])};
+  return {name, info, static_cast<uint64_t>(range[0]), size};
 }
 
 // In the order of their data, which they must fill without gap or overlap.
@@ -52,12 +62,12 @@ std::vector<Record> read_records(const Metadata& header) {
     if (record.offset != end) {
       fail("tensor {} does not follow the one before it: the file is corrupt", quote(record.name));
     }
-    end += record.info.size_bytes();
+    end += record.size;
   }
   return records;
 }
 
-void add_tensors(const std::shared_ptr<const MappedFile>& file, LazyTensors& tensors) {
+void add_tensors(const std::shared_ptr<const MappedFile>& file, Safetensors& stored) {
   uint64_t header_bytes = 0;
   require_size(*file, sizeof header_bytes + 1);
   std::memcpy(&header_bytes, file->bytes().data(), sizeof header_bytes);
@@ -67,18 +77,25 @@ void add_tensors(const std::shared_ptr<const MappedFile>& file, LazyTensors& ten
   require_size(*file, data_start);
 
   const std::vector<Record> records =
-      read_records(parse_json_settings(rest.substr(0, header_bytes)));
+      read_records(parse_json_settings(rest.substr(0, header_bytes), kMaxListBytes));
   if (records.empty()) return;
-  require_size(*file, data_start + records.back().offset + records.back().info.size_bytes());
+  require_size(*file, data_start + records.back().offset + records.back().size);
   for (const Record& record : records) {
-    const auto bytes = file->bytes().subspan(data_start + record.offset, record.info.size_bytes());
-    if (!tensors.emplace(record.name, unchanged({record.info, bytes, file})).second) {
+    const auto bytes = file->bytes().subspan(data_start + record.offset, record.size);
+    if (stored.contains(record.name)) {
       fail("tensor {} occurs twice in the model", quote(record.name));
+    }
+    if (record.info) {
+      stored.tensors[record.name] = unchanged({*record.info, bytes, file});
+    } else {
+      std::vector<int64_t>& values = stored.integers[record.name];
+      values.resize(bytes.size() / sizeof(int64_t));
+      std::memcpy(values.data(), bytes.data(), bytes.size());
     }
   }
 }
 
-void add_file(const std::filesystem::path& path, LazyTensors& tensors) {
+void add_file(const std::filesystem::path& path, Safetensors& tensors) {
   const auto file = map_model_file(path);
   naming_file(path, [&] { add_tensors(file, tensors); });
 }
@@ -99,9 +116,9 @@ std::set<std::filesystem::path> shard_names(const Metadata& weight_map) {
   return shards;
 }
 
-LazyTensors read_shards(const std::filesystem::path& index) {
-  const Metadata weight_map = section(read_json_settings(index), "weight_map");
-  LazyTensors tensors;
+Safetensors read_shards(const std::filesystem::path& index) {
+  const Metadata weight_map = section(read_json_settings(index, kMaxListBytes), "weight_map");
+  Safetensors tensors;
   for (const auto& shard : naming_file(index, [&] { return shard_names(weight_map); })) {
     const auto path = index.parent_path() / shard;
     if (!is_present(path)) fail("{} is missing: it is a shard of the model", path.string());
@@ -118,9 +135,9 @@ LazyTensors read_shards(const std::filesystem::path& index) {
 
 }  // namespace
 
-LazyTensors read_safetensors(const std::filesystem::path& folder) {
+Safetensors read_safetensors(const std::filesystem::path& folder) {
   if (const auto whole = folder / "model.safetensors"; is_present(whole)) {
-    LazyTensors tensors;
+    Safetensors tensors;
     add_file(whole, tensors);
     return tensors;
   }

@@ -6,8 +6,17 @@
 
 namespace lockstep {
 
-// Views of the tensors in a folder's model.safetensors, or in the shards that its index names,
-// under their own names.
-LazyTensors read_safetensors(const std::filesystem::path& folder);
+// Under their own names.
+struct Safetensors {
+  LazyTensors tensors;                                   // views of the files
+  std::map<std::string, std::vector<int64_t>> integers;  // the tensors of type I64, which are short
+
+  bool contains(const std::string& name) const {
+    return tensors.contains(name) || integers.contains(name);
+  }
+};
+
+// What is in a folder's model.safetensors, or in the shards that its index names.
+Safetensors read_safetensors(const std::filesystem::path& folder);
 
 }  // namespace lockstep
