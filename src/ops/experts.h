@@ -10,6 +10,7 @@
 // from its own l. A row whose l is not finite gives NaN, and leaves the other rows as they are.
 #pragma once
 
+#include <compare>
 #include <cstddef>
 #include <vector>
 
@@ -34,6 +35,8 @@ struct ExpertsShape {
     if (count == 0) return 0;
     return count + size_t(used) * (hidden + width) + shared_hidden + width;
   }
+
+  friend auto operator<=>(const ExpertsShape&, const ExpertsShape&) = default;
 };
 
 // The matrices of some experts, one expert's rows after another's. No type is rotated.
@@ -50,7 +53,20 @@ struct ExpertsSpec {
   ExpertWeights routed;
   ExpertWeights shared;
   Norm norm;  // for add()
+
+  int width() const { return static_cast<int>(shared_gate.size()); }
 };
+
+// Fails unless the shape is within its limits, and the weights have that shape.
+void check_experts(const ExpertsSpec& spec);
+
+// The shape in which a back end may keep `down`, and so the one to give Device::weight_bytes().
+// Rows that end halfway through a block of 256 columns lie side by side in pairs, to need no
+// padding.
+constexpr TensorInfo paired_rows(const TensorInfo& down, int width) {
+  if (down.columns % 256 != 128 || width % 256 != 0) return down;
+  return {down.type, down.rows / 2, 2 * down.columns};
+}
 
 class Experts : public Op {
  public:

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <map>
 #include <memory>
+#include <typeindex>
 #include <utility>
 
 #include "backends/cpu/kernels.h"
@@ -21,6 +22,15 @@ struct Context {
   // Scratch of ProductInputs, by its width and its place among an op's rotations. Its floats are
   // never touched, so it takes under 2 bytes for each value.
   std::map<std::pair<int, size_t>, HostOperand> rotated;
+  std::map<std::type_index, std::shared_ptr<void>> scratch;
+
+  // The one T of this context, for scratch memory that the layers take turns to use.
+  template <class T>
+  T& shared() {
+    std::shared_ptr<void>& found = scratch[typeid(T)];
+    if (!found) found = std::make_shared<T>();
+    return *static_cast<T*>(found.get());
+  }
 };
 
 template <class Interface>
@@ -43,6 +53,15 @@ class HostOp : public Interface {
 inline Norm padded(Norm norm) {
   norm.gain.resize(round_up<size_t>(norm.gain.size(), kGroup));
   return norm;
+}
+
+// Calls task(strip, rows). A thread's tasks follow one another in memory and share their band.
+template <class Task>
+void for_each_strip(ThreadPool& pool, int strips, int rows, const Task& task) {
+  pool.for_each(int64_t{strips} * divide_up(rows, kBand), [&](int64_t index, int) {
+    const int first = static_cast<int>(index / strips) * kBand;
+    task(static_cast<int>(index % strips), RowRange{first, std::min(kBand, rows - first)});
+  });
 }
 
 inline const Lane& lane_of(const Step& step, int row) {

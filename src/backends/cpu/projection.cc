@@ -11,15 +11,6 @@
 namespace lockstep::cpu {
 namespace {
 
-// Calls task(strip, rows). A thread's tasks follow one another in memory and share their band.
-template <class Task>
-void for_each_strip(ThreadPool& pool, int strips, int rows, const Task& task) {
-  pool.for_each(int64_t{strips} * divide_up(rows, kBand), [&](int64_t index, int) {
-    const int first = static_cast<int>(index / strips) * kBand;
-    task(static_cast<int>(index % strips), RowRange{first, std::min(kBand, rows - first)});
-  });
-}
-
 // A strip's results are spread over the rows, where the processor's own prefetcher cannot follow.
 void prefetch_strip(const HostRows& out, RowRange rows, int column) {
   for (int row = rows.first; row < rows.first + rows.count; ++row) {

@@ -1,6 +1,0 @@
-#include "backends/cpu/ops.h"
-#include "base/error.h"
-#include "ops/experts.h"
-namespace lockstep::cpu {
-std::unique_ptr<Experts> make_experts(Context&, const ExpertsSpec&) { fail("experts is not written yet"); }
-}
