@@ -242,7 +242,13 @@ class Rounds {
     for (int row = 2; drafts == Drafts::kTrees && row < rows; ++row) {
       lane.tree.set_parent(row, row - 1 - static_cast<int>(random_() % std::min(row, reach)));
     }
-    batch.add(lane, inputs_for(lane));
+    std::vector<float> inputs = inputs_for(lane);
+    for (const int row : shape_.indexer.heads > 0 ? depth_first(lane) : std::vector<int>{}) {
+      float* own = &inputs[size_t(row) * shape_.input_width()];
+      reference_.store(own, lane.position_of(row), sequence.pages);
+      reference_.indexer().avoid_close_picks(own, lane.position_of(row), sequence.pages);
+    }
+    batch.add(lane, inputs);
   }
 
   // Each step decodes one more row of every reply.
@@ -363,6 +369,17 @@ TEST_P(AttentionDraftsTest, HoldAtALargeDepth) {
 TEST_P(AttentionDraftsTest, HoldForALargeModel) {
   for_each_spec({{24, 4, 256, true}},
                 [&](const AttentionSpec& spec) { expect_rounds(spec, {2300, 60}, 262144, 20); });
+}
+
+TEST_P(AttentionDraftsTest, PickTheBlocksOfTheirPaths) {
+  for_each_spec({indexed({3, 1, 256, true}, {4, 128, 6}), indexed({6, 3, 64}, {1, 64, 9})},
+                [&](const AttentionSpec& spec) { expect_rounds(spec, {0, 29, 58, 127}, 400, 40); });
+}
+
+TEST_P(AttentionDraftsTest, EndBlocksFromEveryPositionInACrowd) {
+  std::vector<int> starts(16);
+  std::iota(starts.begin(), starts.end(), 50);
+  expect_rounds(attention_spec(indexed({1, 1, 64, true}, {2, 32, 8})), starts, 1 << 20, 9);
 }
 
 LOCKSTEP_ON_EVERY_TARGET(AttentionDraftsTest);

@@ -83,7 +83,7 @@ class Layer {
     const int width = shape_.input_width();
     for (const auto& [sequence, rows] : pieces) {
       const int position = sequence->start + rows_done(*sequence);
-      const float* first = input(*sequence, rows_done(*sequence));
+      float* first = &sequence->inputs[size_t(rows_done(*sequence)) * width];
       step.lanes.push_back(
           {.slot = static_cast<int>(step.lanes.size()),
            .position = position,
@@ -92,12 +92,13 @@ class Layer {
            .pages = std::span(sequence->pages).first(divide_up(position + rows, kPageTokens)),
            .replying = sequence->replies});
       step.tokens.resize(step.rows() + rows);
-      inputs.insert(inputs.end(), first, first + rows * width);
       for (int i = 0; i < rows; ++i) {
         reference_.store(first + i * width, position + i, sequence->pages);
+        reference_.indexer().avoid_close_picks(first + i * width, position + i, sequence->pages);
         sequence->horizons.push_back(position +
                                      (shape_.causal || sequence->replies ? i : rows - 1));
       }
+      inputs.insert(inputs.end(), first, first + rows * width);
     }
     in_->write(inputs);
     program_->run(step);

@@ -10,6 +10,7 @@
 
 #include "ops/attention.h"
 #include "ops/rotated_keys.h"
+#include "ops/sparse_reference.h"
 #include "support/values.h"
 
 namespace lockstep::testing {
@@ -26,11 +27,20 @@ inline AttentionSpec attention_spec(const AttentionShape& shape) {
     spec.query_norm = {normal_values(random, shape.head_size, 0.2F, 1), 1e-6F};
     spec.key_norm = {normal_values(random, shape.head_size, 0.2F, 1), 0.1F};
   }
+  if (shape.indexer.heads > 0) {
+    spec.index_query_norm = {normal_values(random, shape.indexer.head_size, 0.2F, 1), 1e-6F};
+    spec.index_key_norm = {normal_values(random, shape.indexer.head_size, 0.2F, 1), 0.1F};
+  }
   const int pairs = shape.head_size / (shape.gated ? 8 : 2);
   for (int i = 0; i < pairs; ++i) {
     spec.frequencies.push_back(std::pow(shape.gated ? 1e7 : 1e4, -1.0 * i / pairs));
   }
   return spec;
+}
+
+constexpr AttentionShape indexed(AttentionShape shape, IndexerShape indexer) {
+  shape.indexer = indexer;
+  return shape;
 }
 
 // Runs `body` for each shape in each format that can hold it.
@@ -96,6 +106,7 @@ class AttentionReference {
   AttentionReference(AttentionSpec spec, int pages)
       : spec_(std::move(spec)),
         shape_(spec_.shape),
+        indexer_(spec_, pages),
         keys_(size_t{kPageTokens} * pages * shape_.kv_heads * shape_.head_size),
         values_(keys_.size()) {}
 
@@ -112,7 +123,10 @@ class AttentionReference {
     }
   }
 
+  const IndexerReference& indexer() const { return indexer_; }
+
   void store(const float* row, int position, std::span<const int32_t> pages) {
+    indexer_.store(row, position, pages);
     const int size = shape_.head_size;
     for (int head = 0; head < shape_.kv_heads; ++head) {
       const float* key = row + shape_.query_heads * shape_.query_stride() + head * size;
@@ -130,7 +144,8 @@ class AttentionReference {
   // Over the keys up to the row's own, or up to `last`.
   std::vector<double> attend(const float* row, int position, std::span<const int32_t> pages,
                              std::optional<int> last = {}) const {
-    const int keys = last.value_or(position) + 1;
+    const std::vector<int> seen = indexer_.seen(row, last.value_or(position), pages);
+    const int keys = static_cast<int>(seen.size());
     const int size = shape_.head_size;
     std::vector<double> out(shape_.output_width());
     for (int head = 0; head < shape_.query_heads; ++head) {
@@ -139,7 +154,7 @@ class AttentionReference {
       const std::vector<double> query = prepared(given, spec_.query_norm, position);
       std::vector<double> weights(keys);
       for (int s = 0; s < keys; ++s) {
-        const float* key = &keys_[offset(pages, s, kv_head)];
+        const float* key = &keys_[offset(pages, seen[s], kv_head)];
         weights[s] = std::inner_product(query.begin(), query.end(), key, 0.0) / std::sqrt(size);
       }
       const double top = std::ranges::max(weights);
@@ -147,7 +162,7 @@ class AttentionReference {
       for (double& weight : weights) sum += weight = std::exp(weight - top);
       double* result = &out[head * size];
       for (int s = 0; s < keys; ++s) {
-        const float* value = &values_[offset(pages, s, kv_head)];
+        const float* value = &values_[offset(pages, seen[s], kv_head)];
         const double probability = weights[s] / sum;
         for (int i = 0; i < size; ++i) result[i] += probability * value[i];
       }
@@ -164,19 +179,7 @@ class AttentionReference {
   }
 
   std::vector<double> prepared(const float* head, const Norm& norm, int position) const {
-    std::vector<double> x(head, head + shape_.head_size);
-    if (!norm.gain.empty()) {
-      const double mean = std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / x.size();
-      for (size_t i = 0; i < x.size(); ++i) x[i] *= norm.gain[i] / std::sqrt(mean + norm.epsilon);
-    }
-    const size_t pairs = spec_.frequencies.size();
-    for (size_t i = 0; i < pairs; ++i) {
-      const double angle = static_cast<float>(position) * spec_.frequencies[i];
-      const double first = x[i];
-      x[i] = first * std::cos(angle) - x[i + pairs] * std::sin(angle);
-      x[i + pairs] = x[i + pairs] * std::cos(angle) + first * std::sin(angle);
-    }
-    for (size_t i = 0; i < 2 * pairs; ++i) x[i] *= spec_.rotation_gain;
+    std::vector<double> x = turned_head({head, head + shape_.head_size}, norm, spec_, position);
     if (shape_.format == KvFormat::kK3V8) hadamard::rotate(std::span(x).first<hadamard::kSize>());
     return x;
   }
@@ -202,6 +205,7 @@ class AttentionReference {
 
   AttentionSpec spec_;
   AttentionShape shape_;
+  IndexerReference indexer_;
   std::vector<float> keys_;
   std::vector<float> values_;
 };

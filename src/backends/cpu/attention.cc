@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backends/cpu/ops.h"
+#include "ops/indexer.h"
 #include "ops/kv_cache.h"
 
 namespace lockstep::cpu {
@@ -11,7 +12,7 @@ class HostAttention final : public HostOp<Attention>, public KvCache {
   HostAttention(Context& context, const AttentionSpec& spec)
       : HostOp(context),
         layer_{spec, map_zeros(context.capacity.pages * spec.shape.page_bytes()), nullptr} {
-    check_format(spec.shape);
+    check_attention(spec);
     const size_t log_bytes = spec.shape.log_bytes(context.capacity.drafts);
     if (log_bytes > 0) layer_.logs = map_zeros(context.capacity.slots * log_bytes);
   }

@@ -9,47 +9,10 @@
 
 #include <algorithm>
 
-#include "backends/cpu/kernels/kv_page-inl.h"
+#include "backends/cpu/kernels/indexer-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
-
-// The norm and the rotation of a head at one position.
-class HeadTurner {
- public:
-  HeadTurner(const AttentionSpec& spec, int position)
-      : size_(spec.shape.head_size),
-        pairs_(static_cast<int>(spec.frequencies.size())),
-        hadamard_(spec.shape.format == KvFormat::kK3V8) {
-    for (int i = 0; i < pairs_; ++i) {
-      const float angle = static_cast<float>(position) * spec.frequencies[i];
-      cosines_[i] = std::cos(angle) * spec.rotation_gain;
-      sines_[i] = std::sin(angle) * spec.rotation_gain;
-    }
-  }
-
-  void operator()(const float* in, const Norm& norm, float* out) const {
-    if (norm.gain.empty()) {
-      std::copy_n(in, size_, out);
-    } else {
-      apply_norm(in, size_, norm, out);
-    }
-    for (int i = 0; i < pairs_; ++i) {
-      const float a = out[i];
-      const float b = out[i + pairs_];
-      out[i] = a * cosines_[i] - b * sines_[i];
-      out[i + pairs_] = b * cosines_[i] + a * sines_[i];
-    }
-    if (hadamard_) hadamard::rotate(std::span<float, hadamard::kSize>(out, hadamard::kSize));
-  }
-
- private:
-  int size_;
-  int pairs_;
-  bool hadamard_;
-  float cosines_[kMaxHeadSize / 2];
-  float sines_[kMaxHeadSize / 2];
-};
 
 template <class Function>
 Function for_format(const AttentionLayer& layer, Function f16, Function q8, Function k3v8) {
@@ -71,6 +34,7 @@ void lay_accepted(const AttentionLayer& layer, const Lane& lane) {
 inline void cache_accepted(const AttentionLayer& layer, const Lane& lane) {
   for_format(layer, lay_accepted<F16Page>, lay_accepted<Q8Page>, lay_accepted<K3V8Page>)(layer,
                                                                                          lane);
+  if (layer.spec.shape.indexer.heads > 0) index_accepted(layer, lane);
 }
 
 // `row` counts in the lane.
@@ -102,6 +66,7 @@ inline void cache_row(const AttentionLayer& layer, const Lane& lane, int row, co
     turn(keys + head * size, layer.spec.key_norm, key);
     put(layer, lane, row - lane.first_row, head, key, keys + (shape.kv_heads + head) * size);
   }
+  if (shape.indexer.heads > 0) index_row(layer, lane, row - lane.first_row, in);
 }
 
 // What a query has gathered from the pages so far, relative to its largest score.
@@ -169,7 +134,7 @@ void read_branch(const AttentionLayer& layer, const QueryBlock& block, int start
   const int size = layer.spec.shape.head_size;
   const int end = queries.front().position + 1;
   const RowSet path = lane.tree.path(queries.front().row - lane.first_row);
-  alignas(64) std::byte copy[sizeof(uint16_t) * 2 * kPageTokens * kMaxHeadSize];
+  alignas(64) std::byte copy[kMaxHeadBytes];
   const Page page(copy, size);
   for (; start < end; start += kPageTokens) {
     std::ranges::copy(bytes_at(layer, lane, start, block.kv_head), copy);
@@ -201,6 +166,35 @@ void read_pages(const AttentionLayer& layer, const QueryBlock& block,
   if (!trunk.empty()) read(shared, trunk.back().position + 1, trunk);
   while (!queries.empty()) {
     read_branch<Page>(layer, block, shared, take_before(queries.front().row + 1));
+  }
+}
+
+// The queries of one row read pages that are gathered from the blocks that it sees. If it drops
+// none, those are the sequence's own pages, and the bits are those of read_pages().
+template <class Page>
+void read_picks(const AttentionLayer& layer, const QueryBlock& block, const HostRows& in,
+                std::span<RunningQuery> queries) {
+  const Lane& lane = *block.lane;
+  const int size = layer.spec.shape.head_size;
+  const int row = queries.front().row - lane.first_row;
+  const Sight sight(layer.spec.shape.indexer, queries.front().position);
+  int picks[IndexerShape::kMaxBlocks];
+  if (sight.drops()) pick_blocks(layer, lane, row, in, picks);
+  const RowSet path = logged_path(lane, row);
+  alignas(64) std::byte copy[kMaxHeadBytes] = {};
+  const Page page(copy, size);
+  for (int first = 0; first < sight.keys; first += kPageTokens) {
+    const int tokens = std::min(kPageTokens, sight.keys - first);
+    for (int token = 0; token < tokens; token += kIndexBlock) {
+      const int start = sight.position_of(first + token, picks);
+      page.template copy<kIndexBlock>(token, page_at<Page>(layer, lane, start, block.kv_head),
+                                      start % kPageTokens);
+      for_each_logged(path, lane.position, [&](int logged, int position) {
+        if (position / kIndexBlock != start / kIndexBlock) return;
+        page.copy(token + position - start, log_of<Page>(layer, lane, block.kv_head), logged);
+      });
+    }
+    read_keys(page, tokens, size, queries, [&](RunningQuery& query) { query.weigh(tokens, size); });
   }
 }
 
@@ -236,9 +230,22 @@ inline void attend(const AttentionLayer& layer, const QueryBlock& block, const H
     std::ranges::fill(query.totals, 0.0F);
     ++index;
   }
-  const auto read =
-      for_format(layer, read_pages<F16Page>, read_pages<Q8Page>, read_pages<K3V8Page>);
-  read(layer, block, queries);
+  const auto drops = [&](const RunningQuery& query) {
+    return Sight(shape.indexer, query.position).drops();
+  };
+  if (shape.indexer.heads > 0 && std::ranges::any_of(queries, drops)) {
+    const auto read =
+        for_format(layer, read_picks<F16Page>, read_picks<Q8Page>, read_picks<K3V8Page>);
+    for (auto first = queries.begin(); first != queries.end();) {
+      const auto end = std::ranges::upper_bound(queries, first->row, {}, &RunningQuery::row);
+      read(layer, block, in, {first, end});
+      first = end;
+    }
+  } else {
+    const auto read =
+        for_format(layer, read_pages<F16Page>, read_pages<Q8Page>, read_pages<K3V8Page>);
+    read(layer, block, queries);
+  }
   for (const RunningQuery& query : queries) finish_query(shape, query, in, out);
 }
 

@@ -8,6 +8,7 @@
 #endif
 
 #include <algorithm>
+#include <cstring>
 
 #include "backends/cpu/kernels/float_product-inl.h"
 #include "backends/cpu/kernels/rotated_keys-inl.h"
@@ -18,7 +19,12 @@ namespace lockstep::cpu::HWY_NAMESPACE {
 static_assert(kKvGroup == kStrip && kPageTokens == 2 * kStrip);
 
 constexpr int kMaxHeadSize = 256;
+constexpr size_t kMaxHeadBytes = sizeof(uint16_t) * 2 * kPageTokens * kMaxHeadSize;  // of a page
 constexpr float kLargestF16 = 65504;
+
+inline uint16_t clamped_f16(float value) {
+  return float_to_f16(std::clamp(value, -kLargestF16, kLargestF16));
+}
 
 // Where a value lies among a head's keys, or among its values.
 constexpr int key_place(int size, int token, int dimension) {
@@ -26,6 +32,13 @@ constexpr int key_place(int size, int token, int dimension) {
 }
 constexpr int value_place(int token, int dimension) {
   return (dimension / kStrip * kPageTokens + token) * kStrip + dimension % kStrip;
+}
+
+// Runs of kLength numbers, which begin `pitch` apart.
+template <int kLength, class Number>
+void copy_runs(const Number* from, int runs, int pitch, Number* to) {
+  for (int i = 0; i < runs; ++i)
+    std::memcpy(to + i * pitch, from + i * pitch, kLength * sizeof *to);
 }
 
 class F16Page {
@@ -37,16 +50,18 @@ class F16Page {
 
   void put(int token, const float* key, const float* value) const {
     for (int i = 0; i < size_; ++i) {
-      keys_[key_place(size_, token, i)] = encode(key[i]);
-      values_[value_place(token, i)] = encode(value[i]);
+      keys_[key_place(size_, token, i)] = clamped_f16(key[i]);
+      values_[value_place(token, i)] = clamped_f16(value[i]);
     }
   }
 
+  // The tokens lie in one half of each page.
+  template <int kTokens = 1>
   void copy(int token, const F16Page& from, int from_token) const {
-    for (int i = 0; i < size_; ++i) {
-      keys_[key_place(size_, token, i)] = from.keys_[key_place(size_, from_token, i)];
-      values_[value_place(token, i)] = from.values_[value_place(from_token, i)];
-    }
+    copy_runs<kTokens>(from.keys_ + key_place(size_, from_token, 0), size_, kStrip,
+                       keys_ + key_place(size_, token, 0));
+    copy_runs<kTokens * kStrip>(from.values_ + value_place(from_token, 0), size_ / kStrip,
+                                value_place(0, kStrip), values_ + value_place(token, 0));
   }
 
   void add_scores(const FloatProduct& product, int first_token, int rows) const {
@@ -58,9 +73,6 @@ class F16Page {
   }
 
  private:
-  static uint16_t encode(float value) {
-    return float_to_f16(std::clamp(value, -kLargestF16, kLargestF16));
-  }
   static PlainSource<BlockF16> source(const uint16_t* first) {
     return {reinterpret_cast<const Tile<BlockF16>*>(first)};
   }
@@ -92,9 +104,13 @@ class Q8Plane {
     }
   }
 
+  template <int kTokens>
   void copy(int token, const Q8Plane& from, int from_token) const {
-    for (int i = 0; i < size_; ++i) code_at(token, i) = from.code_at(from_token, i);
-    for (int i = 0; i < groups_; ++i) scale_at(token, i) = from.scale_at(from_token, i);
+    constexpr int kTogether = kKeys ? 1 : kStrip;  // dimensions of a token
+    constexpr int kPitch = kKeys ? kStrip : kPageTokens;
+    copy_runs<kTokens * kTogether>(&from.code_at(from_token, 0), size_ / kTogether,
+                                   kPitch * kTogether, &code_at(token, 0));
+    copy_runs<kTokens>(&from.scale_at(from_token, 0), groups_, kPitch, &scale_at(token, 0));
   }
 
   // Over the strip that begins at token `first` of the keys, or at dimension `first` of the values.
@@ -159,9 +175,10 @@ class PageWithQ8Values {
     values_.put(token, value);
   }
 
+  template <int kTokens = 1>
   void copy(int token, const PageWithQ8Values& from, int from_token) const {
-    keys_.copy(token, from.keys_, from_token);
-    values_.copy(token, from.values_, from_token);
+    keys_.template copy<kTokens>(token, from.keys_, from_token);
+    values_.template copy<kTokens>(token, from.values_, from_token);
   }
 
   void add_scores(const FloatProduct& product, int first_token, int rows) const {
@@ -182,7 +199,7 @@ using K3V8Page = PageWithQ8Values<RotatedKeys>;
 
 inline std::span<std::byte> head_of_page(const AttentionShape& shape, std::byte* pages, int page,
                                          int kv_head) {
-  const size_t bytes = shape.page_bytes() / shape.kv_heads;
+  const size_t bytes = (shape.page_bytes() - shape.indexer.page_bytes()) / shape.kv_heads;
   return {pages + page * shape.page_bytes() + kv_head * bytes, bytes};
 }
 
@@ -203,14 +220,25 @@ Page log_of(const AttentionLayer& layer, const Lane& lane, int kv_head) {
   return {head_of_page(shape, layer.logs.get(), lane.slot, kv_head).data(), shape.head_size};
 }
 
+// The path of a lane's row if it lies off the trunk, and otherwise none.
+inline RowSet logged_path(const Lane& lane, int row) {
+  return row < lane.tree.trunk(lane.rows) ? 0 : lane.tree.path(row);
+}
+
+// Calls visit(row, position) for the rows of a path that lie in the log.
+template <class Visit>
+void for_each_logged(RowSet path, int root_position, const Visit& visit) {
+  for (int depth = 1; path != 0; ++depth, path &= path - 1) {
+    if (const int row = std::countr_zero(path); row != depth) visit(row, root_position + depth);
+  }
+}
+
 // Copies to `page`, which begins at position `start`, the logged rows of a path that lie in it.
 template <class Page>
 void lay_path(const Page& log, RowSet path, int root_position, const Page& page, int start) {
-  for (int depth = 1; path != 0; ++depth, path &= path - 1) {
-    const int row = std::countr_zero(path);
-    const int token = root_position + depth - start;
-    if (row != depth && token >= 0 && token < kPageTokens) page.copy(token, log, row);
-  }
+  for_each_logged(path, root_position - start, [&](int row, int token) {
+    if (token >= 0 && token < kPageTokens) page.copy(token, log, row);
+  });
 }
 
 }  // namespace lockstep::cpu::HWY_NAMESPACE

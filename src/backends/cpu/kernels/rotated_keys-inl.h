@@ -38,9 +38,11 @@ class RotatedKeys {
     gammas_[token] = rotated_keys::gamma_of(length, std::sqrt(dot(levels, levels, kSize)));
   }
 
+  template <int kTokens>
   void copy(int token, const RotatedKeys& from, int from_token) const {
-    for (int i = 0; i < kWords; ++i) word(token, i) = from.word(from_token, i);
-    gammas_[token] = from.gammas_[from_token];
+    for (int i = 0; i < kWords; ++i)
+      std::copy_n(&from.word(from_token, i), kTokens, &word(token, i));
+    std::copy_n(from.gammas_ + from_token, kTokens, gammas_ + token);
   }
 
   void add(const FloatProduct& product, int first_token, int rows) const {
