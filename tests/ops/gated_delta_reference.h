@@ -37,7 +37,8 @@ class GatedDeltaReference {
       advance(&state_[h * kSize * kSize], q, k, v, decay, sigmoid(b[h]), o);
       const double root = std::sqrt(squares(o) / kSize + spec_->norm.epsilon);
       for (int j = 0; j < kSize; ++j) {
-        o[j] *= spec_->norm.gain[j] / root * z[h * kSize + j] * sigmoid(z[h * kSize + j]);
+        const double gate = z[h * kSize + j];
+        o[j] *= spec_->norm.gain[j] / root * (shape.sigmoid_gate ? 1 : gate) * sigmoid(gate);
       }
     }
     return out;

@@ -67,6 +67,12 @@ TEST_P(GatedDeltaTest, GroupedValueHeadsReadTheirOwnKeyHead) {
   }
 }
 
+TEST_P(GatedDeltaTest, TheGateMayBeASigmoid) {
+  make({.key_heads = 1, .value_heads = 2, .sigmoid_gate = true}, 3);
+  check({{3, 0, random_rows(20)}, decode(0, 0)});
+  check({{3, 20, random_rows(4), true}});
+}
+
 TEST_P(GatedDeltaTest, LargeHistoriesHoldOver256Steps) {
   make({2, 6});
   check_histories({39, 0, 17, 4, 22, 5, 31}, 256);

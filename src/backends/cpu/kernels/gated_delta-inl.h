@@ -144,7 +144,8 @@ HWY_NOINLINE inline void finish_row(const GatedDeltaSpec& spec, int head, const 
   apply_norm(row.v, kDeltaSize, spec.norm, values);
   for (int i = 0; i < kDeltaSize; i += kLanes) {
     const Floats gate = load(z + i);
-    store(hn::Mul(load(values + i), gated(gate, gate)), values + i);
+    const Floats factor = gated(spec.shape.sigmoid_gate ? splat(1) : gate, gate);
+    store(hn::Mul(load(values + i), factor), values + i);
   }
   quantize(out, index, head * kDeltaSize / kGroup, kDeltaSize / kGroup);
 }

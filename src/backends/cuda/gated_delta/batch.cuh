@@ -48,7 +48,7 @@ class Channels {
  public:
   __device__ Channels(Batch<kRows>& batch, const Layer& layer, const DeviceLane& lane,
                       RowSet accepted)
-      : batch_(batch) {
+      : batch_(batch), sigmoid_gate_(layer.shape.sigmoid_gate) {
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
       columns_[c] = layer.column(part(c), blockIdx.x) + index();
@@ -127,7 +127,8 @@ class Channels {
         // Reading z's window too, and dropping the sum, keeps branches out of the group.
         const float3 past{at(window.x, c), at(window.y, c), at(window.z, c)};
         const float sum = convolve(taps_[c], past, inputs[i][c]);
-        results[i][c] = silu(convolves(c) ? sum : inputs[i][c]);
+        results[i][c] =
+            silu_or_sigmoid(convolves(c) ? sum : inputs[i][c], !convolves(c) && sigmoid_gate_);
       }
     }
 #pragma unroll
@@ -141,6 +142,7 @@ class Channels {
   }
 
   Batch<kRows>& batch_;
+  bool sigmoid_gate_;
   int columns_[2];
   float4 taps_[2]{};
 };

@@ -39,6 +39,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   float2 y[kPairs / 4];
 #pragma unroll
   for (int j = 0; j < kPairs / 4; ++j) y[j] = z[4 * j + own];
+  const auto gate = [&](float x) { return silu_or_sigmoid(x, layer.shape.sigmoid_gate); };
   float squares = 0;
 #pragma unroll
   for (int j = 0; j < kPairs / 4; ++j) {
@@ -48,7 +49,7 @@ __global__ void __launch_bounds__(kThreads, 3)
     const float2 o{stored.x * size, stored.y * size};
     const float2 gain = reinterpret_cast<const float2*>(layer.gain)[4 * j + own];
     squares = fmaf(o.x, o.x, fmaf(o.y, o.y, squares));
-    y[j] = {o.x * gain.x * silu(y[j].x), o.y * gain.y * silu(y[j].y)};
+    y[j] = {o.x * gain.x * gate(y[j].x), o.y * gain.y * gate(y[j].y)};
   }
   squares += __shfl_xor_sync(kWholeWarp, squares, 1);
   squares += __shfl_xor_sync(kWholeWarp, squares, 2);

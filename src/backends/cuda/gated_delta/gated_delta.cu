@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kSize)
     for (const float output : outputs) squares = fmaf(output, output, squares);
     out.store(lane.first_row + row, head * kSize + index,
               outputs[index] * output_scale(squares, layer.epsilon) * layer.gain[index] *
-                  silu(input(kZ)));
+                  silu_or_sigmoid(input(kZ), layer.shape.sigmoid_gate));
     __syncthreads();
   }
 }

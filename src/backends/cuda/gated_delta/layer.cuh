@@ -107,6 +107,9 @@ struct Layer {
 
 __device__ inline float sigmoid(float x) { return __fdividef(1, __fadd_rn(1, __expf(-x))); }
 __device__ inline float silu(float x) { return __fmul_rn(x, sigmoid(x)); }
+__device__ inline float silu_or_sigmoid(float x, bool takes_sigmoid) {
+  return __fmul_rn(takes_sigmoid ? 1 : x, sigmoid(x));
+}
 
 // What normalises a q or k whose squares have this sum.
 __device__ inline float key_scale(float squares) { return rsqrtf(__fadd_rn(squares, 1e-6F)); }
