@@ -43,8 +43,8 @@ struct NgramShape {
 //   h_n = xor over i < n of y_i multipliers[i]
 //   out = the table's rows  offsets[k] + h_(2 + k / heads) mod sizes[k],  side by side
 //
-// Before the sequence's start, and before a `separator` among y_1 and those before it, every token
-// counts as the separator.
+// The remainder is never negative. Before the sequence's start, and before a `separator` among y_1
+// and those before it, every token counts as the separator.
 struct NgramLookupSpec {
   NgramShape shape;
   Token separator = 0;

@@ -82,6 +82,9 @@ struct Kernels {
                HostOperand& out);
   // Zeros must fill the gain to a whole group.
   void (*normalize)(const HostRows& in, int row, const Norm& norm, HostOperand& out);
+  void (*apply_norm)(const float* in, int width, const Norm& norm, float* out);
+  // sums += weight x sigmoid(gates), for whole groups
+  void (*add_gated)(const float* x, const float* gates, int count, float weight, float* sums);
   void (*quantize)(HostOperand& x, int row, int first_group, int groups);
   // The 256 columns from `first` on of R (x / t), for a row of `out`. An empty t is all ones. It
   // writes the 8-bit groups alone, since no rotated type is plain.

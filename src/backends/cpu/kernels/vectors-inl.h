@@ -138,6 +138,12 @@ inline void apply_norm(const float* in, int width, const Norm& norm, float* out)
   }
 }
 
+inline void add_gated(const float* x, const float* gates, int count, float weight, float* sums) {
+  for (int i = 0; i < count; i += kLanes) {
+    store(hn::MulAdd(gated(load(x + i), load(gates + i)), splat(weight), load(sums + i)), sums + i);
+  }
+}
+
 HWY_INLINE void quantize_group(const float* values, QuantizedGroup& group) {
   const float largest = largest_magnitude(values);
   const Floats factor = splat(largest > 1e-30F ? 127 / largest : 0);

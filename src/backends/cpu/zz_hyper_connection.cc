@@ -1,6 +1,0 @@
-#include "backends/cpu/ops.h"
-#include "base/error.h"
-#include "ops/hyper_connection.h"
-namespace lockstep::cpu {
-std::unique_ptr<HyperConnection> make_hyper_connection(Context&, const HyperConnectionSpec&) { fail("hyper_connection is not written yet"); }
-}
