@@ -5,6 +5,7 @@
 #include <exception>
 #include <memory>
 
+#include "hub/certificates.h"
 #include "hub/hub.h"
 
 namespace lockstep::hub {
@@ -22,6 +23,7 @@ class Transfer {
     set(CURLOPT_URL, (environment.endpoint + request.path).c_str());
     set(CURLOPT_PROTOCOLS_STR, "http,https");
     set(CURLOPT_USERAGENT, "lockstep");
+    set(CURLOPT_CAINFO, certificate_file());
     set(CURLOPT_FOLLOWLOCATION, 1L);
     set(CURLOPT_MAXREDIRS, kMaxRedirects);
     set(CURLOPT_CONNECTTIMEOUT, kConnectSeconds);

@@ -33,7 +33,8 @@ def blob_name(name, content):
 
 
 class MockHub:
-    def __init__(self):
+    def __init__(self, tls=None):
+        self.tls = tls  # An SSLContext, for HTTPS.
         self.files = {}
         self.commit = "1" * 40
         self.seen = []
@@ -50,9 +51,11 @@ class MockHub:
 
     def _start(self, host):
         server = ThreadingHTTPServer(("127.0.0.1", 0), lambda *given: Handler(self, host, *given))
+        if self.tls:
+            server.socket = self.tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         self._servers.append(server)
-        return f"http://127.0.0.1:{server.server_port}"
+        return f"{'https' if self.tls else 'http'}://127.0.0.1:{server.server_port}"
 
     def stop(self):
         while self._servers:

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import random
+import ssl
 import subprocess
 import sys
 from pathlib import Path
@@ -350,6 +351,21 @@ def test_no_name_from_the_hub_leads_out_of_the_cache(hub, user, tmp_path):
 def test_an_answer_that_is_no_listing(hub, user, body):
     hub.api_body = body
     assert "not a list of files" in user.failure()
+
+
+def test_https_trusts_a_private_authority_only_when_it_is_named(build, tmp_path, request):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=hub -addext"
+    make += " subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-keyout", key, "-out", certificate], check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    hub = MockHub(tls)
+    request.addfinalizer(hub.stop)
+    hub.files = FOLDER
+    user = User(build / "lockstep", tmp_path, hub)
+    assert "certificate" in user.failure()
+    assert contents(user.pull(SSL_CERT_FILE=str(certificate))) == FOLDER
 
 
 def test_a_cache_that_cannot_be_written(user, tmp_path):

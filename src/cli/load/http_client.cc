@@ -9,6 +9,7 @@
 
 #include "cli/values.h"
 #include "cli/verbs.h"
+#include "hub/certificates.h"
 
 namespace lockstep::cli {
 namespace {
@@ -60,6 +61,7 @@ class HttpClient::Transfer {
   Transfer(const HttpClient& client, HttpCall& call) : multi_(client.shared_->multi), call_(call) {
     set(CURLOPT_URL, (client.url_ + call.path).c_str());
     set(CURLOPT_USERAGENT, "lockstep");
+    set(CURLOPT_CAINFO, hub::certificate_file());
     set(CURLOPT_HTTPHEADER, client.shared_->headers);
     set(CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
     set(CURLOPT_LOW_SPEED_LIMIT, 1L);
