@@ -1,4 +1,4 @@
-# `cmake --install`, and Debian packages from `cpack`. See docs/deploy.md.
+# `cmake --install`, and Debian packages from `cpack`. See docs/install.md.
 include(GNUInstallDirs)
 
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME program)
