@@ -2,6 +2,7 @@
 #include "backends/cuda/handover.h"
 #include "backends/cuda/ops.h"
 #include "backends/cuda/overlap.cuh"
+#include "backends/cuda/profiler/ranges.h"
 #include "backends/cuda/step_tables.h"
 
 namespace lockstep::cuda {
@@ -147,16 +148,16 @@ class DeviceDraftSteps final : public DraftSteps {
 
   const Step& committed(const Step& /*step*/) override {
     const StepBounds& given = context_.given_bounds();
-    return derive(Committed{},
+    return derive("commit", Committed{},
                   {.rows = given.rows, .lanes = given.lanes, .single_rows = given.single_rows});
   }
 
   const Step& block(const Step& step, Token mask) override {
-    return derive(Block{step.lookahead, mask}, ahead(1 + step.lookahead, step.lookahead));
+    return derive("draft", Block{step.lookahead, mask}, ahead(1 + step.lookahead, step.lookahead));
   }
 
   const Step& single(const Step& /*step*/, int level) override {
-    return derive(Single{level, handover_.chosen.data()}, ahead(1, 1));
+    return derive("draft", Single{level, handover_.chosen.data()}, ahead(1, 1));
   }
 
  private:
@@ -172,7 +173,8 @@ class DeviceDraftSteps final : public DraftSteps {
   }
 
   template <class Shape>
-  const Step& derive(const Shape& shape, const StepBounds& bounds) {
+  const Step& derive(const char* phase, const Shape& shape, const StepBounds& bounds) {
+    NamedRange::go_on_as(phase);
     const Given given{context_.given_step(), handover_.verdicts.data(), handover_.drawn.data()};
     context_.launch(derive_kernel<Shape>, {dim3(context_.given_bounds().lanes), kThreads}, shape,
                     given, tables_);

@@ -4,6 +4,8 @@
 #include <map>
 #include <vector>
 
+#include "backends/cuda/profiler/ranges.h"
+
 namespace lockstep::cuda {
 namespace {
 
@@ -30,6 +32,11 @@ Executable instantiate(const Graph& graph) {
   return Executable(executable);
 }
 
+const char* name_of(const StepBounds& bounds) {
+  if (bounds.prompts) return "prefill";
+  return bounds.drafts || bounds.lookahead > 0 ? "round" : "decode";
+}
+
 // Rounds are replayed from a graph for each StepBounds. The first of a size is launched directly,
 // and recorded while the device works on it. Steps with prompt chunks come in too many sizes to
 // keep, and last long enough for the host to stay ahead of them. An interlude parts a round into
@@ -41,6 +48,7 @@ class GraphProgram final : public Program {
   void run(const Step& step) override {
     context_.upload(step);
     const StepBounds& bounds = context_.given_bounds();
+    const NamedRange range(name_of(bounds));
     if (const auto found = recordings_.find(bounds); found != recordings_.end()) {
       replay(found->second, step);
     } else {
@@ -67,10 +75,12 @@ class GraphProgram final : public Program {
   void launch(const Step& step, std::function<void(const Context::Interlude&)> on_interlude) {
     context_.on_interlude(std::move(on_interlude));
     context_.begin_pass();
+    const NamedRange phase("model");  // until DraftSteps begins another
     pass_(step);
   }
 
   void replay(Recording& recording, const Step& step) {
+    const NamedRange range("replay");
     for (const Part& part : recording.parts) {
       check(cudaGraphLaunch(part.executable.get(), stream()), "launch a graph");
       if (part.then) part.then(step);
@@ -88,6 +98,7 @@ class GraphProgram final : public Program {
   }
 
   Recording record(const Step& step) {
+    const NamedRange range("record");
     std::vector<Part> parts;
     begin_capture();
     try {
