@@ -42,9 +42,7 @@ class Encoder {
     std::vector<std::byte> bytes;
     bytes.reserve(info.size_bytes());
     for (int64_t first = 0; first < from.rows; first += slice_rows) {
-      Tensor slice = from;
-      slice.rows = std::min(slice_rows, from.rows - first);
-      slice.bytes = from.bytes.subspan(first * from.row_bytes(), slice.size_bytes());
+      const Tensor slice = rows_of(from, first, std::min(slice_rows, from.rows - first));
       const Tensor encoded = encode_rows(name, slice, type, input);
       bytes.insert(bytes.end(), encoded.bytes.begin(), encoded.bytes.end());
     }
@@ -79,6 +77,17 @@ void refuse_quantised(const std::filesystem::path& path, const Checkpoint& sourc
   }
 }
 
+void refuse_for_experts(const Mix& mix, bool calibrated) {
+  if (!mix.is_gguf()) {
+    fail(
+        "--quant {} makes an HFQM file, which cannot hold a mixture of experts; choose a GGUF "
+        "mix, such as iq4_xs",
+        mix.name);
+  }
+  if (calibrated)
+    fail("a mixture of experts cannot be calibrated; quantise it without --calibrate");
+}
+
 StoredKeys gguf_keys(const std::filesystem::path& path, const Checkpoint& source,
                      int64_t file_type) {
   Metadata labels;
@@ -95,7 +104,10 @@ StoredKeys gguf_keys(const std::filesystem::path& path, const Checkpoint& source
 Conversion::Conversion(const std::filesystem::path& source, const Mix& mix, bool calibrated)
     : mix_(mix), source_(open_streamed(source)) {
   refuse_quantised(source, *source_);
-  if (source_->metadata().string("general.architecture") != kDflash.name) {
+  const Architecture& architecture =
+      find_gguf_architecture(source_->metadata().string("general.architecture"));
+  if (architecture.experts) refuse_for_experts(mix, calibrated);
+  if (!architecture.drafter) {
     // What these refuse would not load from the result either.
     read_config(*source_);
     const Tokenizer tokenizer(*source_);

@@ -10,6 +10,7 @@ namespace lockstep {
 namespace {
 
 void add_hybrid_keys(const Checkpoint& folder, Metadata& keys) {
+  const std::string family = keys.string("general.architecture");
   // How the rotary pairs are shared among the axes of an image. Text does not depend on it.
   const Metadata config =
       text_config(parse_json_settings(folder.companion("config.json").value_or("{}")));
@@ -18,13 +19,13 @@ void add_hybrid_keys(const Checkpoint& folder, Metadata& keys) {
     if (config.has(key)) sections = config.integers(key);
   }
   sections.resize(4);
-  keys.set("qwen35.rope.dimension_sections", std::move(sections));
+  keys.set(family + ".rope.dimension_sections", std::move(sections));
 
   // llama.cpp wants an entry for the MTP block too.
-  if (constexpr const char* kList = "qwen35.attention.recurrent_layers"; keys.has(kList)) {
-    std::vector<int64_t> recurrent = keys.integers(kList);
-    recurrent.resize(keys.integer("qwen35.block_count"));
-    keys.set(kList, std::move(recurrent));
+  if (const std::string list = family + ".attention.recurrent_layers"; keys.has(list)) {
+    std::vector<int64_t> recurrent = keys.integers(list);
+    recurrent.resize(keys.integer(family + ".block_count"));
+    keys.set(list, std::move(recurrent));
   }
 }
 
@@ -50,7 +51,8 @@ void add_template_keys(const Checkpoint& folder, Metadata& keys) {
 Metadata folder_keys(const Checkpoint& folder) {
   Metadata keys = folder.metadata();
   keys.set("general.type", std::string("model"));
-  if (keys.string("general.architecture") == "qwen35") add_hybrid_keys(folder, keys);
+  if (find_gguf_architecture(keys.string("general.architecture")).hybrid)
+    add_hybrid_keys(folder, keys);
   const auto table = folder.tensors().find("token_embd.weight");
   if (table == folder.tensors().end()) return keys;  // a drafter uses its model's tokenizer
 

@@ -2,11 +2,15 @@
 
 #include <charconv>
 
+#include "formats/ngram_table.h"
+#include "formats/quantize.h"
+
 namespace lockstep {
 namespace {
 
 bool is_matrix(std::string_view name, const TensorInfo& info) {
-  return info.rows > 1 && name.ends_with(".weight") && !name.ends_with(".ssm_conv1d.weight");
+  return info.rows > 1 && name.ends_with(".weight") && !name.ends_with("_conv1d.weight") &&
+         !is_routing(name);
 }
 
 // Tables whose rows are looked up, and heads.
@@ -42,7 +46,7 @@ class GgufChooser {
     if (base_ == DType::kQ8_0 || base_ == DType::kQ6_K) return base_;
     if (name == head_) return DType::kQ6_K;
     const bool values = name.ends_with(".attn_v.weight") || name.ends_with(".attn_qkv.weight");
-    if (!values && !name.ends_with(".ffn_down.weight")) return base_;
+    if (!values && name.find(".ffn_down") == std::string_view::npos) return base_;
 
     const int64_t block = block_of(name);
     const int64_t eighth = blocks_ / 8;
@@ -83,7 +87,7 @@ DType fitted(DType wanted, const TensorInfo& info) {
 
 MixedTypes choose_types(const Checkpoint& checkpoint, const Mix& mix, bool calibrated) {
   const GgufChooser gguf(checkpoint, mix.type, calibrated);
-  MixedTypes mixed{.tensors = checkpoint.tensors()};
+  MixedTypes mixed{.tensors = with_whole_table(checkpoint)};
   for (auto& [name, info] : mixed.tensors) {
     if (!is_matrix(name, info)) continue;
     const DType wanted = mix.is_gguf()            ? gguf.choose(name)

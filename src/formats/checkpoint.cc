@@ -81,7 +81,9 @@ std::unique_ptr<Checkpoint> Checkpoint::open(const std::filesystem::path& path,
   } else {
     contents = read_gguf(path);
   }
-  naming_file(path, [&] { keep_table_mapped(contents.tensors); });
+  for (const auto& [name, tensor] : contents.tensors) {
+    if (is_ngram_table(name)) turn_off_read_ahead(tensor.read());
+  }
   if (options.quant) quantize_on_read(contents.tensors, *options.quant, options.threads);
   return std::make_unique<FileCheckpoint>(std::move(contents), std::move(companions));
 } catch (const Error& error) {

@@ -22,7 +22,8 @@ void add_indexer_keys(const Metadata& config, std::span<const int64_t> recurrent
 void add_ngram_keys(const Metadata& config, int64_t layers, Metadata& keys) {
   const std::vector<int64_t>& ids = config.integers("ple_layer_ids");  // counted from 1
   if (ids.size() > 1) fail("ple_layer_ids with more than one layer is not supported");
-  if (ids[0] < 1 || ids[0] > layers) fail("ple_layer_ids holds {}, outside 1 to {}", ids[0], layers);
+  if (ids[0] < 1 || ids[0] > layers)
+    fail("ple_layer_ids holds {}, outside 1 to {}", ids[0], layers);
   keys.set("ple.layers", std::vector{ids[0] - 1});
 
   const int64_t length = checked_size(config, "ngram_size", 3);
@@ -42,7 +43,8 @@ void add_ngram_keys(const Metadata& config, int64_t layers, Metadata& keys) {
   const bool several =
       config.has(kEnd) && std::holds_alternative<std::vector<int64_t>>(config.values().at(kEnd));
   keys.set("ple.eos_token_id", several ? config.integers(kEnd)[0] : config.integer(kEnd));
-  if (config.has("image_token_id")) keys.set("ple.image_token_id", config.integer("image_token_id"));
+  if (config.has("image_token_id"))
+    keys.set("ple.image_token_id", config.integer("image_token_id"));
 }
 
 // Takes the tensors PREFIX0SUFFIX, PREFIX1SUFFIX and so on, for as long as there is a next.
@@ -51,7 +53,8 @@ std::vector<LazyTensor> take_numbered(LazyTensors& stored, std::string_view pref
   std::vector<LazyTensor> parts;
   while (auto part = stored.extract(fmt::format("{}{}{}", prefix, parts.size(), suffix))) {
     const TensorInfo& info = part.mapped().info;
-    if (!parts.empty() && (info.type != parts[0].info.type || info.columns != parts[0].info.columns)) {
+    if (!parts.empty() &&
+        (info.type != parts[0].info.type || info.columns != parts[0].info.columns)) {
       fail("tensor {} differs in type or shape from those before it", quote(part.key()));
     }
     parts.push_back(std::move(part.mapped()));
@@ -104,7 +107,9 @@ void stack_experts(int64_t experts, LazyTensors& stored) {
     if (std::ssize(parts) != experts) {
       fail("the tensors {} go up to {}, but num_experts is {}", all, parts.size() - 1, experts);
     }
-    const auto differs = [&](const LazyTensor& part) { return part.info.rows != parts[0].info.rows; };
+    const auto differs = [&](const LazyTensor& part) {
+      return part.info.rows != parts[0].info.rows;
+    };
     if (std::ranges::any_of(parts, differs)) fail("the tensors {} differ in shape", all);
     if (!stored.emplace(prefix + std::string(matrix), stacked(std::move(parts))).second) {
       fail("the tensors {} occur twice in the model", all);
@@ -113,7 +118,9 @@ void stack_experts(int64_t experts, LazyTensors& stored) {
 }
 
 void take_ngram_table(const Architecture& architecture, Safetensors& stored, Contents& contents) {
-  const auto key = [&](const char* name) { return fmt::format("{}.ple.{}", architecture.name, name); };
+  const auto key = [&](const char* name) {
+    return fmt::format("{}.ple.{}", architecture.name, name);
+  };
   if (!contents.metadata.has(key("layers"))) return;
   const std::string module =
       fmt::format("layers.{}.ple.ple_embedding.", contents.metadata.integers(key("layers"))[0]);
@@ -139,7 +146,8 @@ void take_ngram_table(const Architecture& architecture, Safetensors& stored, Con
   if (parts.empty() || (later != stored.tensors.end() && later->first.starts_with(prefix))) {
     fail("the model lacks the tensor {}ngram_embedding.shard_{}.weight", module, parts.size());
   }
-  for (size_t i = 0; i < parts.size(); ++i) contents.tensors[ngram_part_name(i)] = std::move(parts[i]);
+  for (size_t i = 0; i < parts.size(); ++i)
+    contents.tensors[ngram_part_name(i)] = std::move(parts[i]);
 }
 
 }  // namespace lockstep::folder

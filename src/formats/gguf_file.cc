@@ -146,13 +146,6 @@ const TypeTraits* find_type(std::span<const TypeTraits> types, uint32_t id) {
   return found == types.end() || found->rotated ? nullptr : &*found;
 }
 
-const Widening* find_widening(uint32_t id) {
-  for (const Widening& widening : widenings()) {
-    if (widening.from.type == DType{id}) return &widening;
-  }
-  return nullptr;
-}
-
 std::string supported_types() {
   std::string names;
   for (const TypeTraits& type : kTypes) {
@@ -173,7 +166,7 @@ bool is_in_blocks_from(std::string_view tensor, int64_t first) {
 const TypeTraits& tensor_type(std::string_view tensor, uint32_t id,
                               std::optional<int64_t> first_unread_block) {
   if (const TypeTraits* type = find_type(kTypes, id)) return *type;
-  if (const Widening* widening = find_widening(id)) return widening->from;
+  if (const Widening* widening = find_widening(DType{id})) return widening->from;
   const TypeTraits* foreign = find_type(kForeignTypes, id);
   if (foreign && first_unread_block && is_in_blocks_from(tensor, *first_unread_block)) {
     return *foreign;
@@ -234,7 +227,7 @@ void GgufFile::add_tensors(LazyTensors& tensors, std::optional<int64_t> first_un
     if (end > 0) require_size(*file_, data_start_ + end);
 
     for (const Record& record : records_) {
-      const Widening* widening = find_widening(record.type);
+      const Widening* widening = find_widening(DType{record.type});
       const TypeTraits* type = widening ? &widening->from : find_type(kTypes, record.type);
       if (type == nullptr) continue;
       const TensorInfo info =

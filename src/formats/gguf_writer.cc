@@ -8,6 +8,7 @@
 #include "base/numbers.h"
 #include "formats/contents.h"
 #include "formats/model_file.h"
+#include "formats/ngram_table.h"
 
 namespace lockstep {
 namespace {
@@ -30,11 +31,16 @@ GgufKind integer_kind(std::string_view key, bool list) {
                             ".attention.sliding_window_pattern"}) {
     if (key.ends_with(truth)) return GgufKind::kBool;
   }
+  for (const char* wide :
+       {".ple.layer_multipliers", ".ple.head_vocab_sizes", ".ple.head_offsets"}) {
+    if (key.ends_with(wide)) return GgufKind::kU64;
+  }
   return list || key == "general.sampling.top_k" ? GgufKind::kI32 : GgufKind::kU32;
 }
 
 void append_integer(std::string& bytes, std::string_view key, GgufKind kind, int64_t value) {
   if (kind == GgufKind::kBool) return append<uint8_t>(bytes, value != 0);
+  if (kind == GgufKind::kU64) return append(bytes, value);
   if (!(kind == GgufKind::kI32 ? std::in_range<int32_t>(value) : std::in_range<uint32_t>(value))) {
     fail("the model's setting {} is {}, which GGUF cannot hold", key, value);
   }
@@ -73,7 +79,14 @@ std::string store(std::string_view key, const std::vector<T>& values) {
 }
 
 // The innermost axis comes first.
-std::vector<int64_t> extents_of(std::string_view name, const TensorInfo& info) {
+std::vector<int64_t> extents_of(std::string_view name, const TensorInfo& info,
+                                const Metadata& keys) {
+  if (name.ends_with("_exps.weight")) {
+    const int64_t experts =
+        checked_size(keys, keys.string("general.architecture") + ".expert_count");
+    if (info.rows % experts != 0) fail("tensor {} does not hold {} experts", quote(name), experts);
+    return {info.columns, info.rows / experts, experts};
+  }
   // A drafter's convolution has a set of taps for before its sublayer, and one for after.
   if (name.ends_with("_conv_base") && info.rows % 2 == 0) return {info.columns, info.rows / 2, 2};
   if (info.rows == 1) return {info.columns};
@@ -100,13 +113,16 @@ Tensor in_file_order(std::string_view name, const Tensor& tensor, const Metadata
 struct Entry {
   std::string name;
   TensorInfo info;
+  std::vector<int64_t> extents;
 };
 
 // Block 2 comes before block 10, so that a load reads the file from its start to its end.
 std::vector<Entry> list_tensors(const Checkpoint& checkpoint, const GgufEncoding& encoding) {
   std::vector<Entry> entries;
-  for (const auto& [name, info] : checkpoint.tensors()) {
-    entries.push_back({name, {encoding.type(name), info.rows, info.columns}});
+  for (const auto& [name, info] : with_whole_table(checkpoint)) {
+    entries.push_back({name,
+                       {encoding.type(name), info.rows, info.columns},
+                       extents_of(name, info, checkpoint.metadata())});
   }
   std::ranges::sort(entries, {}, [](const Entry& entry) {
     constexpr std::string_view kBlock = "blk.";
@@ -131,9 +147,8 @@ std::string header_of(const StoredKeys& keys, std::span<const Entry> entries) {
     }
   }
   uint64_t offset = 0;
-  for (const auto& [name, info] : entries) {
+  for (const auto& [name, info, extents] : entries) {
     append(bytes, name);
-    const std::vector<int64_t> extents = extents_of(name, info);
     append(bytes, static_cast<uint32_t>(extents.size()));
     for (const int64_t extent : extents) append(bytes, extent);
     append(bytes, info.type);
@@ -156,21 +171,30 @@ StoredKeys store_keys(const Metadata& metadata) {
 
 void write_gguf(const Checkpoint& checkpoint, StoredKeys keys, const GgufEncoding& encoding,
                 const std::function<void(std::span<const std::byte>)>& sink) {
-  const auto write_padded = [&](std::span<const std::byte> bytes) {
+  const auto pad = [&](size_t written) {
     static constexpr std::array<std::byte, kAlignment> kZeros{};
-    sink(bytes);
-    sink(std::span(kZeros).first(round_up(bytes.size(), kAlignment) - bytes.size()));
+    sink(std::span(kZeros).first(round_up(written, kAlignment) - written));
   };
   std::erase_if(keys, [](const auto& entry) {
     return entry.first.starts_with("split.") || entry.first == "general.alignment";
   });
   const std::vector<Entry> entries = list_tensors(checkpoint, encoding);
   const std::string header = header_of(keys, entries);
-  write_padded(std::as_bytes(std::span(header)));
-  for (const auto& [name, info] : entries) {
-    Tensor tensor = in_file_order(name, checkpoint.read(name), checkpoint.metadata());
-    if (tensor.type != info.type) tensor = encoding.encode(name, tensor, info.type);
-    write_padded(tensor.bytes);
+  sink(std::as_bytes(std::span(header)));
+  pad(header.size());
+  for (const Entry& entry : entries) {
+    const auto write = [&](const Tensor& rows) {
+      const DType type = entry.info.type;
+      sink(rows.type == type ? rows.bytes : encoding.encode(entry.name, rows, type).bytes);
+    };
+    if (entry.name == kNgramTable) {
+      for (const std::string& part : ngram_table_parts(checkpoint)) {
+        for_each_table_slice(checkpoint.read(part), write);
+      }
+    } else {
+      write(in_file_order(entry.name, checkpoint.read(entry.name), checkpoint.metadata()));
+    }
+    pad(entry.info.size_bytes());
   }
 }
 

@@ -18,12 +18,13 @@ StoredKeys store_keys(const Metadata& metadata);
 struct GgufEncoding {
   // Asked for each tensor, before anything is written.
   std::function<DType(std::string_view name)> type;
-  // Called for each tensor whose own type is another.
+  // Called for each tensor, or slice, whose own type is another.
   std::function<Tensor(std::string_view name, const Tensor& tensor, DType type)> encode;
 };
 
 // Writes the checkpoint's tensors under `keys`, from the first byte to the last, holding one tensor
-// at a time. Keys that describe how another file was laid out are dropped.
+// at a time, or a slice of the n-gram table, whose parts become one. Keys that describe how another
+// file was laid out are dropped.
 void write_gguf(const Checkpoint& checkpoint, StoredKeys keys, const GgufEncoding& encoding,
                 const std::function<void(std::span<const std::byte>)>& sink);
 

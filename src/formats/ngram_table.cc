@@ -5,8 +5,10 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "base/numbers.h"
-#include "formats/model_file.h"
+#include "formats/contents.h"
+#include "formats/widening.h"
 
 namespace lockstep {
 namespace {
@@ -32,17 +34,31 @@ std::vector<std::string> ngram_table_parts(const Checkpoint& checkpoint) {
   return parts;
 }
 
-void keep_table_mapped(LazyTensors& tensors) {
-  for (const auto& [name, tensor] : tensors) {
-    if (!is_ngram_table(name)) continue;
-    if (const TypeTraits* stored = tensor.info.widened_from) {
-      fail("the n-gram table {} has type {}, which cannot be read in place (IQ4_NL, Q4_1, Q5_1, "
-           "Q8_0 and the 16- and 32-bit types can)",
-           quote(name), stored->name);
+std::map<std::string, TensorInfo, std::less<>> with_whole_table(const Checkpoint& checkpoint) {
+  auto tensors = checkpoint.tensors();
+  for (const std::string& name : ngram_table_parts(checkpoint)) {
+    const TensorInfo part = tensors.extract(name).mapped();
+    TensorInfo& whole =
+        tensors.emplace(kNgramTable, TensorInfo{part.type, 0, part.columns}).first->second;
+    if (part.type != whole.type || part.columns != whole.columns) {
+      fail("tensor {} differs in type or width from the table's first part", name);
     }
-    advise(tensor.read().bytes, MADV_RANDOM);
+    whole.rows += part.rows;
+  }
+  return tensors;
+}
+
+void table_row(const Tensor& part, int64_t row, std::byte* blocks) {
+  if (const TypeTraits* stored = part.widened_from) {
+    const int64_t count = part.columns / stored->block_values;
+    find_widening(stored->type)
+        ->convert(&part.bytes[row * count * stored->block_bytes], blocks, count);
+  } else {
+    std::ranges::copy(part.row(row), blocks);
   }
 }
+
+void turn_off_read_ahead(const Tensor& part) { advise(part.bytes, MADV_RANDOM); }
 
 void for_each_table_slice(const Tensor& part, const std::function<void(const Tensor&)>& visit) {
   constexpr size_t kSliceBytes = 16 << 20;

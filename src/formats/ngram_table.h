@@ -1,14 +1,16 @@
 // The n-gram embedding's table, which may be larger than memory. A Checkpoint gives it as a view of
-// its files: never copied, widened or quantised, and with no page read that is not touched.
+// its files: never copied, widened or quantised, and with no page read that is not touched. So
+// where a part has `widened_from`, its bytes are still the file's, and only table_row() reads them.
 #pragma once
 
 #include <functional>
+#include <map>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "formats/checkpoint.h"
-#include "formats/contents.h"
 
 namespace lockstep {
 
@@ -25,10 +27,16 @@ inline bool is_ngram_table(std::string_view name) {
 // The tensors whose rows, one after another, are the table. Empty for a model without one.
 std::vector<std::string> ngram_table_parts(const Checkpoint& checkpoint);
 
-// Turns off the system's read-ahead for the table. Fails if reading would have to widen it.
-void keep_table_mapped(LazyTensors& tensors);
+// The checkpoint's tensors, with the table's parts listed as one.
+std::map<std::string, TensorInfo, std::less<>> with_whole_table(const Checkpoint& checkpoint);
 
-// Goes through a part that Checkpoint::open() gave, and lets each slice's pages go after its visit.
+// Copies a row, in blocks of part.type, to the part.row_bytes() bytes at `blocks`.
+void table_row(const Tensor& part, int64_t row, std::byte* blocks);
+
+// Of a part that is mapped from a file. A look-up then reads one page, and not those around it.
+void turn_off_read_ahead(const Tensor& part);
+
+// Goes through such a part, if it is not widened, and lets each slice's pages go after its visit.
 void for_each_table_slice(const Tensor& part, const std::function<void(const Tensor&)>& visit);
 
 }  // namespace lockstep

@@ -10,8 +10,6 @@
 namespace lockstep {
 namespace {
 
-// The list of the 92,000 tensors of a 397B whose experts are stored singly takes 14 MB.
-constexpr size_t kMaxListBytes = 16 << 20;
 constexpr TypeTraits kInt64{DType{27}, "I64", 1, sizeof(int64_t)};
 constexpr size_t kMaxIntegers = 1024;  // in a tensor
 
@@ -77,7 +75,7 @@ void add_tensors(const std::shared_ptr<const MappedFile>& file, Safetensors& sto
   require_size(*file, data_start);
 
   const std::vector<Record> records =
-      read_records(parse_json_settings(rest.substr(0, header_bytes), kMaxListBytes));
+      read_records(parse_json_settings(rest.substr(0, header_bytes), kMaxTensorListBytes));
   if (records.empty()) return;
   require_size(*file, data_start + records.back().offset + records.back().size);
   for (const Record& record : records) {
@@ -117,7 +115,7 @@ std::set<std::filesystem::path> shard_names(const Metadata& weight_map) {
 }
 
 Safetensors read_shards(const std::filesystem::path& index) {
-  const Metadata weight_map = section(read_json_settings(index, kMaxListBytes), "weight_map");
+  const Metadata weight_map = section(read_json_settings(index, kMaxTensorListBytes), "weight_map");
   Safetensors tensors;
   for (const auto& shard : naming_file(index, [&] { return shard_names(weight_map); })) {
     const auto path = index.parent_path() / shard;

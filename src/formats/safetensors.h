@@ -6,6 +6,9 @@
 
 namespace lockstep {
 
+// The list of the 92,000 tensors of a 397B whose experts are stored singly takes 14 MB.
+inline constexpr size_t kMaxTensorListBytes = 16 << 20;
+
 // Under their own names.
 struct Safetensors {
   LazyTensors tensors;                                   // views of the files

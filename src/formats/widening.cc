@@ -10,6 +10,7 @@
 #include "formats/blocks.h"
 #include "formats/iq3_grid.h"
 #include "formats/model_file.h"
+#include "formats/ngram_table.h"
 
 namespace lockstep {
 namespace {
@@ -173,9 +174,17 @@ Tensor read_widened(const Widening& widening, std::string_view name, const Tenso
 
 std::span<const Widening> widenings() { return kWidenings; }
 
+const Widening* find_widening(DType from) {
+  for (const Widening& widening : kWidenings) {
+    if (widening.from.type == from) return &widening;
+  }
+  return nullptr;
+}
+
 LazyTensor widened(const Widening& widening, const std::string& name, TensorInfo info,
                    std::span<const std::byte> stored, const std::shared_ptr<const void>& owner) {
   info.widened_from = &widening.from;
+  if (is_ngram_table(name)) return unchanged({info, stored, owner});
   return {info, [&widening, name, info, stored, owner] {
             return read_widened(widening, name, info, stored);
           }};

@@ -8,6 +8,7 @@
 #include "formats/checkpoint.h"
 #include "formats/codec.h"
 #include "support.h"
+#include "support/plain_tensor.h"
 
 namespace lockstep::fuzz {
 
@@ -42,7 +43,7 @@ fs::path put_file(std::string_view name, std::string_view bytes) {
 void read_model(const fs::path& path) try {
   const auto checkpoint = Checkpoint::open(path);
   for (const auto& [name, info] : checkpoint->tensors()) {
-    const Tensor tensor = checkpoint->read(name);
+    const Tensor tensor = read_plain(*checkpoint, name);
     check(tensor.type == info.type && tensor.rows == info.rows && tensor.columns == info.columns,
           "a tensor is read as it is listed");
     check(tensor.bytes.size() == info.size_bytes(), "a tensor's bytes fill its shape");

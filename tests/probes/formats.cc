@@ -8,6 +8,7 @@
 
 #include "formats/checkpoint.h"
 #include "formats/codec.h"
+#include "support/plain_tensor.h"
 
 int main(int argc, char** argv) try {
   using namespace lockstep;
@@ -25,7 +26,7 @@ int main(int argc, char** argv) try {
   std::ofstream out(argv[2], std::ios::binary);
   for (const auto& [name, info] : checkpoint->tensors()) {
     report["tensors"].push_back({name, traits(info.type).name, info.rows, info.columns});
-    const std::vector<float> values = decode(checkpoint->read(name));
+    const std::vector<float> values = decode(read_plain(*checkpoint, name));
     out.write(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float));
   }
   std::cout << report << '\n';
