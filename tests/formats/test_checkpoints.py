@@ -306,7 +306,7 @@ def test_foreign_types_are_refused_outside_a_prediction_block(probe, tmp_path, n
 @pytest.mark.parametrize(
     ("architecture", "add_keys", "cause"),
     [
-        ("qwen35moe", None, "architecture 'qwen35moe'"),
+        ("qwen3moe", None, "architecture 'qwen3moe'"),
         ("a\nb\x1b", None, r"architecture 'a\x"),
         ("clip", lambda writer: writer.add_type("mmproj"), "vision projector"),
         ("llama", lambda writer: writer.add_type("adapter"), "'adapter', not a model"),
