@@ -49,6 +49,9 @@ class Transfer {
     const CURLcode code = curl_easy_perform(curl_.get());
     if (thrown_) std::rethrow_exception(thrown_);
     if (code == CURLE_HTTP_RETURNED_ERROR || (code == CURLE_OK && !succeeded())) fail_on_status();
+    if (code == CURLE_SSL_CACERT_BADFILE) {
+      fail_unreachable("no certificates can be read: install the system's, or set SSL_CERT_FILE");
+    }
     if (code != CURLE_OK) fail_unreachable(curl_easy_strerror(code));
     curl_header* link = nullptr;
     const bool linked =

@@ -365,6 +365,7 @@ def test_https_trusts_a_private_authority_only_when_it_is_named(build, tmp_path,
     hub.files = FOLDER
     user = User(build / "lockstep", tmp_path, hub)
     assert "certificate" in user.failure()
+    assert "SSL_CERT_FILE" in user.failure(SSL_CERT_FILE=str(tmp_path / "absent"))
     assert contents(user.pull(SSL_CERT_FILE=str(certificate))) == FOLDER
 
 
