@@ -190,6 +190,17 @@ def test_experts_come_stacked_however_a_folder_holds_them(probe, saved, edited, 
     assert_holds(probe.load(edited(family, lambda _: nested)), converted(state))
 
 
+def test_an_index_may_be_as_long_as_that_of_single_experts(probe, edited):
+    path = edited(MOE)
+    places = dict.fromkeys(load_file(path / "model.safetensors"), "all.safetensors")
+    (path / "model.safetensors").rename(path / "all.safetensors")
+    index = path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": places}).ljust(16 << 20))
+    assert "blk.1.ffn_up_exps.weight" in probe.load(path).values
+    index.write_text(index.read_text() + " ")
+    assert "over the limit of 16" in probe.refusal(path)
+
+
 def test_the_keys_of_a_folder(probe, saved, edited):
     state, path = saved[NEXT]
     experts = {
