@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "chat/chat_model.h"
+#include "cli/bench_traffic.h"
 #include "cli/bench_turns.h"
 #include "cli/caching.h"
 #include "cli/input.h"
@@ -10,6 +11,8 @@
 #include "cli/terminal.h"
 #include "cli/verbs.h"
 #include "cli/workload.h"
+#include "engine/profile/device.h"
+#include "engine/profile/trace.h"
 #include "ops/tree.h"
 
 namespace lockstep::cli {
@@ -19,6 +22,8 @@ using Kind = BenchCase::Kind;
 
 constexpr double kWarmUpSeconds = 1;
 constexpr int kDefaultPrefill = 512;
+
+bool profiles(const Settings::Bench& chosen) { return chosen.profile || chosen.trace_file; }
 
 std::vector<BenchCase> list_cases(const Settings::Bench& chosen) {
   const std::vector<int> prefill = chosen.prefill.value_or(std::vector{kDefaultPrefill});
@@ -34,6 +39,9 @@ std::vector<BenchCase> list_cases(const Settings::Bench& chosen) {
   }
   if (cases.empty() && chosen.turn.empty()) {
     fail_usage("there is nothing to measure: give --prefill or --decode a length");
+  }
+  if (cases.empty() && profiles(chosen)) {
+    fail_usage("there is nothing to profile: give --prefill or --decode a length");
   }
   return cases;
 }
@@ -68,30 +76,6 @@ struct Schedule {
   int runs = 1;  // that follow one another in the same sequences
 };
 
-// The bytes that a step cannot avoid moving.
-class Traffic {
- public:
-  Traffic(const Checkpoint& checkpoint, const Device& device, KvFormat kv)
-      : footprint_(Model::footprint(checkpoint, device, kv, 0)) {
-    const ModelConfig config = read_config(checkpoint);
-    const std::string draft_layer = fmt::format("blk.{}.", config.layers.size());
-    for (const auto& [name, tensor] : checkpoint.tensors()) {
-      const bool only_looked_up = name == "token_embd.weight" && !config.tied;
-      if (!only_looked_up && !name.starts_with(draft_layer)) weights_ += tensor.size_bytes();
-    }
-  }
-
-  size_t per_step(const Sample& sample) const {
-    const double state = 2 * sample.lanes * static_cast<double>(footprint_.per_slot);
-    const double kv = sample.positions * static_cast<double>(footprint_.per_page) / kPageTokens;
-    return weights_ + std::llround((state + kv) / sample.steps);
-  }
-
- private:
-  Footprint footprint_;
-  size_t weights_ = 0;
-};
-
 BenchRound mean_round(const Sample& sample) {
   const PhaseSeconds& sum = sample.phases;
   return {.phases = {.verify = sum.verify / sample.steps,
@@ -107,7 +91,9 @@ class Bench {
   explicit Bench(const Settings& settings)
       : settings_(settings),
         cases_(list_cases(settings.bench)),
+        trace_(settings.bench.trace_file),
         device_(open_device(settings)),
+        profiled_(*device_),
         files_(settings),
         step_rows_(settings.prefill_chunk > 0
                        ? settings.prefill_chunk
@@ -116,18 +102,18 @@ class Bench {
         options_(options_for_cases()),
         traffic_(*files_.checkpoint, *device_, settings.kv),
         bandwidth_(device_->measure_bandwidth()),  // while the memory is still free
-        loaded_(settings, *device_, *files_.checkpoint, options_) {}
+        loaded_(load()) {}
 
   BenchReport run() {
     StatusLine status(settings_);
     std::vector<BenchResult> results;
     for (const BenchCase& what : cases_) {
-      status.show_bar(results.size(), cases_.size(),
-                      fmt::format("{} {}, depth {}, lanes {}", what.kind_name(), what.length,
-                                  what.depth, what.lanes));
+      status.show_bar(results.size(), cases_.size(), what.title());
       warm_up(what);
       results.push_back(measure(what));
+      if (profiles(settings_.bench)) add_profile(results.back());
     }
+    if (trace_) trace_->publish();
     status.clear();
     BenchReport report{Setup(settings_, files_, *device_, loaded_), bandwidth_, std::move(results)};
     report.turns = measure_turns(settings_, loaded_,
@@ -144,9 +130,14 @@ class Bench {
     return chat_->prepare({.prompt = std::vector<Token>{0}, .schema = schema}).request;
   }
 
+  LoadedEngine load() {
+    Device& device = profiles(settings_.bench) ? profiled_ : *device_;
+    return {settings_, device, *files_.checkpoint, options_};
+  }
+
   void restart() {
     loaded_.engine.reset();
-    loaded_ = LoadedEngine(settings_, *device_, *files_.checkpoint, options_);
+    loaded_ = load();
   }
 
   Schedule schedule_of(const BenchCase& what) const {
@@ -211,6 +202,20 @@ class Bench {
     return result;
   }
 
+  // A run of its own, since watching every kernel slows a step a little.
+  void add_profile(BenchResult& result) {
+    const Schedule schedule = schedule_of(result);
+    const bool decodes = result.kind == Kind::kDecode;
+    Workload workload(*loaded_.engine, result.lanes, schedule.prompt_tokens, schedule.max_tokens,
+                      request_);
+    if (decodes) workload.prefill(result.depth);
+    const profile::Timeline timeline = profiled_.record(result.depth, [&] {
+      decodes ? workload.decode(result.length) : workload.prefill(result.depth);
+    });
+    if (settings_.bench.profile) result.profile = profile::summarize(timeline);
+    if (trace_) trace_->add(result.title(), timeline);
+  }
+
   static void take_digests(Workload& workload, BenchResult& result) {
     const int tokens = result.kind == Kind::kDecode ? result.length + 1 : 1;
     workload.reach(tokens);
@@ -240,7 +245,9 @@ class Bench {
 
   const Settings& settings_;
   std::vector<BenchCase> cases_;
+  std::optional<profile::TraceFile> trace_;
   std::unique_ptr<Device> device_;
+  profile::ProfiledDevice profiled_;  // the engine's, only if it is asked for
   ModelFiles files_;
   int step_rows_;                  // the fewest that the engine may choose
   std::optional<ChatModel> chat_;  // with --schema

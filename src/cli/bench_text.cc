@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "base/units.h"
 #include "cli/reports.h"
 #include "cli/terminal.h"
@@ -8,6 +10,21 @@ namespace {
 using Table = std::vector<std::vector<std::string>>;
 
 std::string milliseconds(double seconds) { return fmt::format("{:.3f}", seconds * 1000); }
+
+std::string figure(std::optional<double> value, int digits, const char* unit = "") {
+  return value ? fmt::format("{:.{}f}{}", *value, digits, unit) : "-";
+}
+
+std::string percent(std::optional<double> share) {
+  return share ? figure(*share * 100, 1, "%") : "-";
+}
+
+// A mean over steps, which is most often whole.
+std::string count(double mean) { return figure(mean, mean == std::floor(mean) ? 0 : 1); }
+
+std::string sensor(std::optional<double> value, const char* unit) {
+  return value ? figure(value, 0, unit) : "unavailable";
+}
 
 void print_steps(const BenchReport& report) {
   Table table{{"kind", "length", "depth", "lanes", "tok/s", "ms/step", "launches", "bytes/step",
@@ -66,7 +83,40 @@ void print_turns(const BenchReport& report) {
   print_table(table, ">><>><");
 }
 
+void print_profile(const BenchResult& result, double bandwidth) {
+  const profile::Summary& step = *result.profile;
+  const auto row = [&](const profile::OpSummary& op, std::string phase) -> Table::value_type {
+    return {std::move(phase),
+            op.op,
+            op.shape,
+            op.route,
+            count(op.calls),
+            count(op.launches),
+            figure(op.seconds * 1e6, 1),
+            percent(op.seconds / step.seconds),
+            figure(op.gap_seconds * 1e6, 1),
+            op.bytes > 0 ? format_bytes(std::llround(op.bytes)) : "-",
+            percent(op.bandwidth_share(bandwidth)),
+            figure(op.teraflops(), 3)};
+  };
+  Table table{{"phase", "op", "shape", "route", "calls", "launches", "us", "of step", "gaps us",
+               "bytes", "share", "TFLOP/s"}};
+  for (const profile::OpSummary& op : step.ops) table.push_back(row(op, op.phase));
+  table.push_back(row(step.total, "all"));
+
+  print("\n{}: the mean of {} step{}, rows {}, clock {}, power {}\n", result.title(), step.steps,
+        step.steps == 1 ? "" : "s", count(step.rows), sensor(step.megahertz, " MHz"),
+        sensor(step.watts, " W"));
+  print("{:.3f} ms: ops {:.3f}, gaps {:.3f}, host {:.3f}\n\n", step.seconds * 1e3,
+        step.total.seconds * 1e3, step.total.gap_seconds * 1e3, step.host_seconds() * 1e3);
+  print_table(table, "<<<<>>>>>>>>");
+}
+
 }  // namespace
+
+std::string BenchCase::title() const {
+  return fmt::format("{} {}, depth {}, lanes {}", kind_name(), length, depth, lanes);
+}
 
 void print_text(const BenchReport& report) {
   print_setup(report.setup);
@@ -74,6 +124,9 @@ void print_text(const BenchReport& report) {
   print_steps(report);
   print_rounds(report);
   print_turns(report);
+  for (const BenchResult& result : report.results) {
+    if (result.profile) print_profile(result, report.bandwidth);
+  }
 }
 
 }  // namespace lockstep::cli

@@ -6,7 +6,6 @@
 #include <bit>
 #include <cmath>
 
-#include "ops/experts.h"
 #include "ops/hyper_connection.h"
 #include "ops/ngram.h"
 
@@ -130,6 +129,10 @@ StepSize StepSize::committed() const {
 StepSize StepSize::block() const { return ahead(*this, 0, 1 + lookahead, lookahead); }
 StepSize StepSize::single() const { return ahead(*this, -1, 1, 1); }
 
+double share_read(const ExpertsShape& experts, double rows) {
+  return 1 - std::pow(1 - double(experts.used) / experts.count, rows);
+}
+
 Sites projection_sites(std::span<const Tensor> parts) {
   const std::vector<TensorInfo> matrices(parts.begin(), parts.end());
   return {product_site("projection", matrices, kFloat * rows_of(matrices))};
@@ -179,11 +182,11 @@ Sites experts_sites(const ExpertsSpec& spec) {
     return {"experts",
             fmt::format("{} of {}, {}x{} {}", shape.used, shape.count, shape.hidden, width,
                         types_of(routed)),
-            [chance = double(shape.used) / shape.count, all = product(routed, 0),
+            [shape, all = product(routed, 0),
              rest = product(always, (kOperand + result_bytes) * width)](const StepSize& step) {
               Work work = rest(step);
-              work.bytes += all.weights * (1 - std::pow(1 - chance, step.rows()));
-              work.flops += all.row_flops * chance * step.rows();
+              work.bytes += all.weights * share_read(shape, step.rows());
+              work.flops += all.row_flops * step.rows() * shape.used / shape.count;
               return work;
             }};
   };

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ops/backend.h"
+#include "ops/experts.h"
 
 namespace lockstep::profile {
 
@@ -42,6 +43,10 @@ struct Work {
   double flops = 0;
 };
 
+// The share of the routed experts that so many rows read. Only the device knows, so this is the
+// mean for rows that choose evenly and independently. Real rows are more alike, and read fewer.
+double share_read(const ExpertsShape& experts, double rows);
+
 enum class Phase { kModel, kCommit, kDraft };
 
 constexpr const char* phase_name(Phase phase) {
@@ -69,8 +74,6 @@ Sites embedding_sites(const TensorInfo& table);
 Sites head_sites(const TensorInfo& table);
 Sites attention_sites(const AttentionShape& shape);
 Sites gated_delta_sites(const GatedDeltaShape& shape);
-// Which experts a step reads is known only to the device. The estimate is the mean count for rows
-// that choose evenly and independently; real routing is more alike, and reads fewer.
 Sites experts_sites(const ExpertsSpec& spec);
 Sites hyper_connection_sites(const HyperConnectionSpec& spec);
 Sites ngram_lookup_sites(const NgramLookupSpec& spec);
