@@ -10,7 +10,7 @@ namespace {
 double work_per_key(const ModelConfig& config) {
   const auto of_layers = [&](Mixer mixer, const auto& shape) {
     return 1.0 * config.count(mixer) * config.width *
-           (shape.input_width() + shape.output_width() + 3 * config.feed_forward_width);
+           (shape.input_width() + shape.output_width() + 3 * config.hidden_per_row());
   };
   return 2.0 * config.count(Mixer::kAttention) * config.attention.output_width() /
          (of_layers(Mixer::kAttention, config.attention) +
@@ -22,10 +22,13 @@ double work_per_key(const ModelConfig& config) {
 Pacer::Pacer(const ModelConfig& config, double seconds)
     : seconds_(seconds), work_per_key_(work_per_key(config)) {
   if (seconds > 0) allowance_ = kPageTokens;
+  if (const IndexerShape& indexer = config.attention.indexer; indexer.heads > 0) {
+    most_keys_ = kIndexBlock * indexer.blocks;
+  }
 }
 
 double Pacer::work(int position, int rows) const {
-  return rows * (1 + work_per_key_ * (position + 0.5 * rows));
+  return rows * (1 + work_per_key_ * std::min(position + 0.5 * rows, most_keys_));
 }
 
 int Pacer::rows_within(double allowance, int position, int rows) const {

@@ -28,6 +28,7 @@ class Pacer {
  private:
   double seconds_ = 0;
   double work_per_key_ = 0;
+  double most_keys_ = std::numeric_limits<double>::infinity();  // that a row sees
   double allowance_ = std::numeric_limits<double>::infinity();
 };
 

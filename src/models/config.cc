@@ -9,6 +9,7 @@
 #include "formats/folder_tensors.h"
 #include "models/keys.h"
 #include "models/layout.h"
+#include "models/stream_keys.h"
 
 namespace lockstep {
 namespace {
@@ -45,10 +46,11 @@ std::vector<Mixer> read_hybrid_layers(const Keys& keys, int count) {
   return layers;
 }
 
-GatedDeltaShape read_gated_delta(const Keys& keys) {
+GatedDeltaShape read_gated_delta(const Keys& keys, const Architecture& family) {
   const GatedDeltaShape shape{.key_heads = keys.integer("ssm.group_count", 1, kMaxHeads),
                               .value_heads = keys.integer("ssm.time_step_rank", 1, kMaxHeads),
-                              .grouped = keys.integer(kGroupedHeads, 0, 1, 0) != 0};
+                              .grouped = keys.integer(kGroupedHeads, 0, 1, 0) != 0,
+                              .sigmoid_gate = family.streams};
   keys.require_multiple("ssm.time_step_rank", shape.value_heads, shape.key_heads);
   keys.require("ssm.conv_kernel", GatedDeltaShape::kConvTaps);
   keys.require("ssm.state_size", GatedDeltaShape::kHeadSize);
@@ -97,6 +99,10 @@ int ModelConfig::count(Mixer mixer) const {
   return static_cast<int>(std::ranges::count(layers, mixer));
 }
 
+int ModelConfig::hidden_per_row() const {
+  return feed_forward_width + experts.used * experts.hidden + experts.shared_hidden;
+}
+
 AttentionShape ModelConfig::attention_with(KvFormat format) const {
   AttentionShape shape = attention;
   shape.format = format;
@@ -130,7 +136,8 @@ ModelConfig read_config(const Checkpoint& checkpoint) {
   config.layers =
       family.hybrid ? read_hybrid_layers(keys, layers) : std::vector(layers, Mixer::kAttention);
 
-  if (config.count(Mixer::kGatedDelta) > 0) config.gated_delta = read_gated_delta(keys);
+  if (config.count(Mixer::kGatedDelta) > 0) config.gated_delta = read_gated_delta(keys, family);
+  if (family.streams) read_stream_keys(checkpoint, keys, config);
 
   config.rotation.divided = checkpoint.tensors().contains(Layout::kRotationDivisors);
   config.tied = !checkpoint.tensors().contains(Layout::kHead);

@@ -7,7 +7,10 @@
 
 #include "formats/checkpoint.h"
 #include "ops/attention.h"
+#include "ops/experts.h"
 #include "ops/gated_delta.h"
+#include "ops/hyper_connection.h"
+#include "ops/ngram.h"
 
 namespace lockstep {
 
@@ -33,25 +36,37 @@ struct Rotation {
   double frequency(int pair) const;
 };
 
+// The embedding of each row's last few tokens, which is added to the streams before one layer.
+struct Ngrams {
+  int layer = 0;
+  NgramLookupSpec lookup;          // all but its table
+  std::vector<std::string> table;  // the tensors that hold its rows
+};
+
 // A plain transformer is a hybrid whose layers are all attention.
 struct ModelConfig {
-  std::string architecture;  // GGUF's name: qwen35, llama, qwen2 or qwen3
+  std::string architecture;  // GGUF's name
   int vocabulary = 0;        // rows of the token table, padding included
   int width = 0;
-  int feed_forward_width = 0;
-  int context = 0;  // the longest sequence that it was made for
+  int feed_forward_width = 0;  // zero with experts
+  int context = 0;             // the longest sequence that it was made for
   float epsilon = 0;
   std::vector<Mixer> layers;
 
   AttentionShape attention;  // the user chooses its `format`, not the checkpoint
   Rotation rotation;
   GatedDeltaShape gated_delta;  // zero without such layers
+  ExpertsShape experts;         // zero in a dense model
+  StreamShape streams;          // zero with a single residual
+  std::optional<Ngrams> ngrams;
 
   bool tied = false;        // the head is the token table
   bool biased = false;      // queries, keys and values have a bias
   bool head_norms = false;  // queries and keys are normed
 
   int count(Mixer mixer) const;
+  // The hidden values that a row computes in a layer, with experts or without.
+  int hidden_per_row() const;
   // Fails if the format cannot hold these heads.
   AttentionShape attention_with(KvFormat format) const;
 };

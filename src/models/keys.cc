@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
 namespace lockstep {
@@ -61,14 +62,26 @@ Rotation read_rotation(const Keys& keys, int head_size) {
   return rotation;
 }
 
+ExpertsShape read_experts(const Keys& keys) {
+  const int count = keys.integer("expert_count", 1, ExpertsShape::kMaxCount);
+  return {.count = count,
+          .used = keys.integer("expert_used_count", 1, std::min(count, ExpertsShape::kMaxUsed)),
+          .hidden = keys.integer("expert_feed_forward_length", 1, kMaxWidth),
+          .shared_hidden = keys.integer("expert_shared_feed_forward_length", 1, kMaxWidth)};
+}
+
 }  // namespace
 
 ModelConfig read_layer_sizes(const Keys& keys, const Architecture& family) {
-  keys.require("expert_count", 0);
   keys.require("rope.scaling.attn_factor", 1);
   ModelConfig config{.architecture = std::string(family.name)};
   config.width = keys.integer("embedding_length", 1, kMaxWidth);
-  config.feed_forward_width = keys.integer("feed_forward_length", 1, kMaxWidth);
+  if (family.experts) {
+    config.experts = read_experts(keys);
+  } else {
+    keys.require("expert_count", 0);
+    config.feed_forward_width = keys.integer("feed_forward_length", 1, kMaxWidth);
+  }
   config.epsilon = static_cast<float>(keys.number("attention.layer_norm_rms_epsilon", 1e-20, 1));
   config.attention = read_attention(keys, config.width, family.hybrid);
   config.rotation = read_rotation(keys, config.attention.head_size);

@@ -40,24 +40,36 @@ struct LayerBuffers {
   std::unique_ptr<Operand> normed;
   ForMixer attention;
   ForMixer gated_delta;
-  std::unique_ptr<Operand> hidden;
+  std::unique_ptr<Operand> hidden;  // null with experts
 };
 
+// A mixer, with the projection that feeds it.
+struct Mixing {
+  // From `normed` to the heads' outputs.
+  const Operand& run(const Step& step, LayerBuffers& buffers) const;
+  // `out` is the projection that follows.
+  void add_routes(std::vector<OpRoute>& routes, const Op& out) const;
+
+  std::unique_ptr<Projection> in;
+  std::unique_ptr<Attention> attention;  // one of these two
+  std::unique_ptr<GatedDelta> gated_delta;
+};
+
+// A layer on a single residual.
 struct Layer {
   // From `residual` and `normed` to the same two, with the norm of whatever comes next.
-  void run(const Step& step, LayerBuffers& buffers);
+  void run(const Step& step, LayerBuffers& buffers) const;
   // The two halves of that. Each leaves the input of its last matrix in the buffers.
-  void mix(const Step& step, LayerBuffers& buffers);
-  void feed_forward(const Step& step, LayerBuffers& buffers);
+  void mix(const Step& step, LayerBuffers& buffers) const;
+  void feed_forward(const Step& step, LayerBuffers& buffers) const;
 
   void add_routes(std::vector<OpRoute>& routes) const;
 
-  std::unique_ptr<Projection> mixer_in;
-  std::unique_ptr<Attention> attention;  // one of these two
-  std::unique_ptr<GatedDelta> gated_delta;
+  Mixing mixer;
   std::unique_ptr<ResidualProjection> mixer_out;
   std::unique_ptr<GatedProjection> gate_and_up;
   std::unique_ptr<ResidualProjection> down;
+  std::unique_ptr<Experts> experts;  // in place of those two
 };
 
 }  // namespace lockstep

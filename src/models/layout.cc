@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "base/error.h"
+#include "formats/architectures.h"
 
 namespace lockstep {
 namespace {
@@ -13,17 +14,20 @@ namespace {
 // Adds the tensors of one block.
 class Block {
  public:
-  Block(size_t index, Layout& layout) : index_(index), layout_(layout) {}
+  Block(std::string prefix, Layout& layout) : prefix_(std::move(prefix)), layout_(layout) {}
+
+  // For the tensors whose names go on with `more`.
+  Block with(const char* more) const { return {prefix_ + more, layout_}; }
 
   std::string matrix(const char* name, int rows, int columns) {
-    return layout_.add_matrix(in_block(index_, name), rows, columns);
+    return layout_.add_matrix(prefix_ + name, rows, columns);
   }
   std::string values(const char* name, int columns, int rows = 1) {
-    return layout_.add_values(in_block(index_, name), columns, rows);
+    return layout_.add_values(prefix_ + name, columns, rows);
   }
 
  private:
-  size_t index_;
+  std::string prefix_;
   Layout& layout_;
 };
 
@@ -42,6 +46,14 @@ void add_attention(const ModelConfig& config, Block& block, LayerLayout& layer) 
     layer.query_norm = block.values("attn_q_norm.weight", shape.head_size);
     layer.key_norm = block.values("attn_k_norm.weight", shape.head_size);
   }
+  if (const IndexerShape& indexer = shape.indexer; indexer.heads > 0) {
+    layer.mixer_in.push_back(
+        block.matrix("indexer.q_proj.weight", indexer.heads * indexer.head_size, config.width));
+    layer.mixer_in.push_back(
+        block.matrix("indexer.k_proj.weight", indexer.head_size, config.width));
+    layer.index_query_norm = block.values("indexer.q_norm.weight", indexer.head_size);
+    layer.index_key_norm = block.values("indexer.k_norm.weight", indexer.head_size);
+  }
   layer.mixer_out = block.matrix("attn_output.weight", config.width, shape.output_width());
 }
 
@@ -59,12 +71,38 @@ void add_gated_delta(const ModelConfig& config, Block& block, LayerLayout& layer
 }
 
 void add_feed_forward(const ModelConfig& config, Block& block, LayerLayout& layer) {
-  const bool hybrid = config.architecture == "qwen35";
-  layer.feed_forward_norm =
-      block.values(hybrid ? "post_attention_norm.weight" : "ffn_norm.weight", config.width);
   layer.gate = block.matrix("ffn_gate.weight", config.feed_forward_width, config.width);
   layer.up = block.matrix("ffn_up.weight", config.feed_forward_width, config.width);
   layer.down = block.matrix("ffn_down.weight", config.width, config.feed_forward_width);
+}
+
+void add_experts(const ModelConfig& config, Block& block, LayerLayout& layer) {
+  const ExpertsShape& shape = config.experts;
+  const int width = config.width;
+  layer.experts = {.router = block.values("ffn_gate_inp.weight", width, shape.count),
+                   .gate = block.matrix("ffn_gate_exps.weight", shape.count * shape.hidden, width),
+                   .up = block.matrix("ffn_up_exps.weight", shape.count * shape.hidden, width),
+                   .down = block.matrix("ffn_down_exps.weight", shape.count * width, shape.hidden),
+                   .shared_gate = block.values("ffn_gate_inp_shexp.weight", width)};
+  layer.gate = block.matrix("ffn_gate_shexp.weight", shape.shared_hidden, width);
+  layer.up = block.matrix("ffn_up_shexp.weight", shape.shared_hidden, width);
+  layer.down = block.matrix("ffn_down_shexp.weight", width, shape.shared_hidden);
+}
+
+ConnectionLayout add_connection(const StreamShape& shape, Block block, bool injects) {
+  return {.norm = block.values("norm.weight", shape.values()),
+          .down = block.matrix("down.weight", shape.rank, shape.values()),
+          .up = block.matrix("up.weight", shape.values(), shape.rank),
+          .inject = injects ? block.matrix("inject.weight", shape.count, shape.values()) : ""};
+}
+
+NgramLayout add_ngrams(const NgramShape& shape, const StreamShape& streams, Block block) {
+  return {.key = block.matrix("key.weight", streams.values(), shape.width()),
+          .value = block.matrix("value.weight", streams.width, shape.width()),
+          .key_norm = block.values("norm_key.weight", streams.values()),
+          .query_norm = block.values("norm_query.weight", streams.values()),
+          .conv_norm = block.values("norm_conv.weight", streams.values()),
+          .conv = block.values("conv1d.weight", NgramShape::kConvTaps, streams.values())};
 }
 
 bool is_in_blocks(std::string_view name, size_t first, int count) {
@@ -89,20 +127,37 @@ std::string Layout::add_values(std::string name, int columns, int rows) {
 }
 
 void Layout::add_layer(const ModelConfig& config, Mixer mixer, size_t block) {
-  Block names(block, *this);
+  Block names(in_block(block, ""), *this);
   LayerLayout& layer = layers.emplace_back();
-  layer.mixer_norm = names.values("attn_norm.weight", config.width);
+  if (config.streams.count > 0) {
+    layer.to_mixer = add_connection(config.streams, names.with("hc_attn_"), true);
+    layer.to_feed_forward = add_connection(config.streams, names.with("hc_ffn_"), true);
+  } else {
+    const bool hybrid = find_gguf_architecture(config.architecture).hybrid;
+    layer.mixer_norm = names.values("attn_norm.weight", config.width);
+    layer.feed_forward_norm =
+        names.values(hybrid ? "post_attention_norm.weight" : "ffn_norm.weight", config.width);
+  }
   (mixer == Mixer::kAttention ? add_attention : add_gated_delta)(config, names, layer);
-  add_feed_forward(config, names, layer);
+  (config.experts.count > 0 ? add_experts : add_feed_forward)(config, names, layer);
 }
 
 Layout layout_of(const ModelConfig& config) {
   Layout layout;
   layout.add_matrix(Layout::kTable, config.vocabulary, config.width);
-  layout.add_values(Layout::kFinalNorm, config.width);
+  if (config.streams.count > 0) {
+    layout.to_head = add_connection(config.streams, {"output_hc_", layout}, false);
+  } else {
+    layout.add_values(Layout::kFinalNorm, config.width);
+  }
   if (!config.tied) layout.add_matrix(Layout::kHead, config.vocabulary, config.width);
   if (config.rotation.divided) layout.add_values(Layout::kRotationDivisors, config.rotation.pairs);
   for (const Mixer mixer : config.layers) layout.add_layer(config, mixer, layout.layers.size());
+  if (const auto& ngrams = config.ngrams) {
+    layout.ngrams =
+        add_ngrams(ngrams->lookup.shape, config.streams, {in_block(ngrams->layer, "ple_"), layout});
+    layout.on_host = ngrams->table;
+  }
   return layout;
 }
 
@@ -120,7 +175,7 @@ void check_shapes(const Checkpoint& checkpoint, const Layout& layout) {
 
 void check_tensors(const Checkpoint& checkpoint, const Layout& layout, int prediction_blocks) {
   check_shapes(checkpoint, layout);
-  std::set<std::string_view> used;
+  std::set<std::string_view> used(layout.on_host.begin(), layout.on_host.end());
   for (const Layout::Entry& wanted : layout.tensors) used.insert(wanted.name);
   for (const auto& [name, info] : checkpoint.tensors()) {
     if (used.contains(name) || is_in_blocks(name, layout.layers.size(), prediction_blocks))

@@ -11,15 +11,31 @@
 
 namespace lockstep {
 
-// Which tensor plays which part in a layer. A part that the layer lacks has an empty name.
+// Which tensor plays which part. A part that is lacking has an empty name.
+
+struct ConnectionLayout {
+  std::string norm, down, up, inject;
+};
+
+struct ExpertsLayout {
+  std::string router, gate, up, down, shared_gate;
+};
+
+struct NgramLayout {
+  std::string key, value, key_norm, query_norm, conv_norm, conv;
+};
+
 struct LayerLayout {
   std::string mixer_norm;
   std::vector<std::string> mixer_in;  // in the order that the mixer reads them
   std::vector<std::string> biases;    // of those, or none
-  std::string query_norm, key_norm;
+  std::string query_norm, key_norm, index_query_norm, index_key_norm;
   std::string conv, decay, decay_bias, state_norm;
   std::string mixer_out;
-  std::string feed_forward_norm, gate, up, down;
+  std::string feed_forward_norm;
+  std::string gate, up, down;  // with experts, the shared one's
+  ExpertsLayout experts;
+  ConnectionLayout to_mixer, to_feed_forward;  // with streams, in place of the two norms
 };
 
 struct Layout {
@@ -37,7 +53,10 @@ struct Layout {
   };
 
   std::vector<LayerLayout> layers;
-  std::vector<Entry> tensors;  // all of them
+  ConnectionLayout to_head;  // with streams, in place of the final norm
+  NgramLayout ngrams;
+  std::vector<Entry> tensors;        // all that the device holds
+  std::vector<std::string> on_host;  // the others
 
   // These list a tensor, and return its name.
   std::string add_matrix(std::string name, int rows, int columns);

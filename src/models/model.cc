@@ -1,15 +1,16 @@
 #include "models/model.h"
 
 #include "models/layout.h"
+#include "models/stream_stack.h"
 #include "models/weights.h"
 
 namespace lockstep {
 
 void Model::forward(const Step& step) {
   embedding_->run(step, *buffers_.residual, *buffers_.normed);
-  for (size_t i = 0; i < layers_.size(); ++i) {
-    layers_[i].run(step, buffers_);
-    if (const auto place = places_[i]) tap_->run(step, *buffers_.residual, *place, *features_);
+  for (size_t i = 0; i < config_.layers.size(); ++i) {
+    stack_->run(step, i);
+    if (const auto place = places_[i]) tap_->run(step, stack_->residual(step), *place, *features_);
   }
   head_->run(step, *buffers_.normed, *logits_);
 }
@@ -19,14 +20,18 @@ Footprint Model::footprint(const Checkpoint& checkpoint, const Device& device, K
   const ModelConfig config = read_config(checkpoint);
   const AttentionShape attention = config.attention_with(kv);
   const GatedDeltaShape& gated_delta = config.gated_delta;
-  const size_t per_slot = config.count(Mixer::kGatedDelta) *
-                              (gated_delta.slot_bytes() + gated_delta.log_bytes(drafts)) +
-                          config.count(Mixer::kAttention) * attention.log_bytes(drafts);
+  const NgramShape ngrams = config.ngrams ? config.ngrams->lookup.shape : NgramShape{};
+  const size_t state = config.count(Mixer::kGatedDelta) * gated_delta.slot_bytes() +
+                       ngrams.slot_bytes(config.streams);
+  const size_t logs = config.count(Mixer::kGatedDelta) * gated_delta.log_bytes(drafts) +
+                      config.count(Mixer::kAttention) * attention.log_bytes(drafts) +
+                      ngrams.log_bytes(config.streams, drafts);
+  const size_t values = LayerBuffers::values_per_row(config) + stream_values_per_row(config);
   return {.weights = weight_bytes(checkpoint, layout_of(config), device),
-          .per_slot = per_slot,
-          .per_checkpoint = config.count(Mixer::kGatedDelta) * gated_delta.slot_bytes(),
+          .per_slot = state + logs,
+          .per_checkpoint = state,
           .per_page = config.count(Mixer::kAttention) * attention.page_bytes(),
-          .per_row = kBytesPerActivation * LayerBuffers::values_per_row(config),
+          .per_row = kBytesPerActivation * values,
           .per_output = kBytesPerActivation * config.vocabulary};
 }
 
@@ -39,12 +44,15 @@ Model::Model(Backend& backend, const Capacity& capacity, const Checkpoint& check
   const Layout layout = layout_of(config_);
 
   table_ = loader.token_table(Layout::kTable);
-  embedding_ = backend.make_embedding(table_, loader.norm(layout.layers[0].mixer_norm));
   head_ = backend.make_head(config_.tied ? table_ : loader.token_table(Layout::kHead));
+  stack_ = config_.streams.count > 0
+               ? load_stream_stack(backend, capacity, loader, layout, kv, buffers_)
+               : load_residual_stack(loader, layout, kv, buffers_);
+  embedding_ = backend.make_embedding(table_, stack_->first_norm());
 
-  for (size_t i = 0; i < layout.layers.size(); ++i) {
-    layers_.push_back(loader.layer(config_.layers[i], layout.layers[i], layout.norm_after(i), kv));
-    if (layers_.back().attention) caches_.push_back(&cache_of(*layers_.back().attention));
+  for (size_t i = 0; i < config_.layers.size(); ++i) {
+    if (const auto& attention = stack_->mixer(i).attention)
+      caches_.push_back(&cache_of(*attention));
   }
 }
 
@@ -52,7 +60,7 @@ const Operand& Model::tap(Backend& backend, std::span<const int> layers) {
   const int count = static_cast<int>(layers.size());
   tap_ = backend.make_tap();
   features_ = backend.make_operand(count * config_.width);
-  places_.assign(layers_.size(), std::nullopt);
+  places_.assign(config_.layers.size(), std::nullopt);
   for (int place = 0; place < count; ++place) places_.at(layers[place]) = place;
   return *features_;
 }
@@ -72,16 +80,17 @@ void Model::restore_page(int32_t page, std::span<const std::byte> from) {
 }
 
 void Model::list_regions(int slot, std::vector<Region>& regions) const {
-  for (const Layer& layer : layers_) {
-    if (layer.gated_delta) layer.gated_delta->list_regions(slot, regions);
+  for (size_t i = 0; i < config_.layers.size(); ++i) {
+    if (const auto& state = stack_->mixer(i).gated_delta) state->list_regions(slot, regions);
   }
+  stack_->list_regions(slot, regions);
 }
 
 std::vector<OpRoute> Model::routes() const {
   std::vector<OpRoute> routes;
   add_route(routes, "embedding", *embedding_);
-  for (size_t i = 0; i < layers_.size(); ++i) {
-    layers_[i].add_routes(routes);
+  for (size_t i = 0; i < config_.layers.size(); ++i) {
+    stack_->add_routes(i, routes);
     if (places_[i]) add_route(routes, "tap", *tap_);
   }
   add_route(routes, "head", *head_);

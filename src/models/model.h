@@ -11,6 +11,7 @@
 #include "formats/checkpoint.h"
 #include "models/config.h"
 #include "models/layer.h"
+#include "models/stack.h"
 #include "ops/backend.h"
 #include "ops/kv_cache.h"
 
@@ -58,7 +59,7 @@ class Model final : public KvCache, public SlotState {
   Rows& logits() { return *logits_; }
   // Each row of the step, after the final norm.
   const Operand& final_states() const { return *buffers_.normed; }
-  // From now on forward() leaves, in the result, the residual stream after each of these distinct
+  // From now on forward() leaves, in the result, Stack::residual() after each of these distinct
   // layers, side by side.
   const Operand& tap(Backend& backend, std::span<const int> layers);
 
@@ -69,7 +70,7 @@ class Model final : public KvCache, public SlotState {
 
   std::shared_ptr<const TokenTable> table_;
   std::unique_ptr<Embedding> embedding_;
-  std::vector<Layer> layers_;
+  std::unique_ptr<Stack> stack_;
   std::unique_ptr<Head> head_;
   std::vector<KvCache*> caches_;  // of the attention layers
 

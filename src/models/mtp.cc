@@ -33,8 +33,8 @@ class MtpDrafter final : public Drafter {
   void commit(const Step& step) override {
     const Step& rows = steps_->committed(step);
     start(rows, target_.final_states());
-    layer_.mixer_in->run(rows, *buffers_.normed, *buffers_.attention.in);
-    layer_.attention->store(rows, *buffers_.attention.in);
+    layer_.mixer.in->run(rows, *buffers_.normed, *buffers_.attention.in);
+    layer_.mixer.attention->store(rows, *buffers_.attention.in);
   }
 
   void draft(const Step& step) override {
@@ -52,10 +52,10 @@ class MtpDrafter final : public Drafter {
   }
 
   void save_page(int32_t page, std::span<std::byte> to) const override {
-    cache_of(*layer_.attention).save_page(page, to);
+    cache_of(*layer_.mixer.attention).save_page(page, to);
   }
   void restore_page(int32_t page, std::span<const std::byte> from) override {
-    cache_of(*layer_.attention).restore_page(page, from);
+    cache_of(*layer_.mixer.attention).restore_page(page, from);
   }
   void list_regions(int /*slot*/, std::vector<Region>& /*regions*/) const override {}
 
@@ -115,16 +115,21 @@ MtpLayout::MtpLayout(const Checkpoint& checkpoint, ModelConfig target) : config(
 }
 
 MtpLayout mtp_layout(const Checkpoint& checkpoint) {
+  ModelConfig target = read_config(checkpoint);
+  if (target.streams.count > 0) {
+    fail("the MTP head of a model with hyper-connections is not supported: try --draft lookup");
+  }
   if (!has_mtp_head(checkpoint)) {
     fail("the model has no MTP head, or none in tensor types that Lockstep supports");
   }
-  MtpLayout names(checkpoint, read_config(checkpoint));
+  MtpLayout names(checkpoint, std::move(target));
   check_shapes(checkpoint, names.layout);
   return names;
 }
 
 bool has_mtp_head(const Checkpoint& target) {
   const MtpLayout names(target, read_config(target));
+  if (names.config.streams.count > 0) return false;
   return std::ranges::all_of(names.layout.tensors, [&](const Layout::Entry& tensor) {
     return target.tensors().contains(tensor.name);
   });

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "base/error.h"
 #include "formats/codec.h"
@@ -9,11 +10,23 @@
 namespace lockstep {
 
 size_t weight_bytes(const Checkpoint& checkpoint, const Layout& layout, const Device& device) {
+  std::map<std::string_view, TensorInfo> kept;  // in the shape that a back end gives them
   size_t bytes = 0;
   for (const Layout::Entry& tensor : layout.tensors) {
-    bytes += tensor.packed ? device.weight_bytes(checkpoint.tensors().at(tensor.name))
-                           : sizeof(float) * tensor.rows * tensor.columns;
+    if (tensor.packed) {
+      kept[tensor.name] = checkpoint.tensors().at(tensor.name);
+    } else {
+      bytes += sizeof(float) * tensor.rows * tensor.columns;
+    }
   }
+  for (const LayerLayout& layer : layout.layers) {
+    if (layer.experts.down.empty()) continue;
+    const int width = static_cast<int>(kept[layer.down].rows);
+    for (TensorInfo* down : {&kept[layer.down], &kept[layer.experts.down]}) {
+      *down = paired_rows(*down, width);
+    }
+  }
+  for (const auto& [name, matrix] : kept) bytes += device.weight_bytes(matrix);
   return bytes;
 }
 
@@ -67,7 +80,9 @@ std::unique_ptr<Attention> WeightLoader::attention(const LayerLayout& layer, KvF
                                   .query_norm = norm(layer.query_norm),
                                   .key_norm = norm(layer.key_norm),
                                   .frequencies = frequencies(),
-                                  .rotation_gain = static_cast<float>(config_.rotation.gain)});
+                                  .rotation_gain = static_cast<float>(config_.rotation.gain),
+                                  .index_query_norm = norm(layer.index_query_norm),
+                                  .index_key_norm = norm(layer.index_key_norm)});
 }
 
 std::unique_ptr<GatedDelta> WeightLoader::gated_delta(const LayerLayout& layer) const {
@@ -87,18 +102,67 @@ std::unique_ptr<ResidualProjection> WeightLoader::residual(const std::string& ma
   return backend_.make_residual_projection(checkpoint_.read(matrix), norm(next_norm));
 }
 
+Mixing WeightLoader::mixing(Mixer mixer, const LayerLayout& names, KvFormat kv) const {
+  return {.in = projection(names.mixer_in, names.biases),
+          .attention = mixer == Mixer::kAttention ? attention(names, kv) : nullptr,
+          .gated_delta = mixer == Mixer::kGatedDelta ? gated_delta(names) : nullptr};
+}
+
+Tensor WeightLoader::unrotated(const std::string& name) const {
+  Tensor tensor = checkpoint_.read(name);
+  if (const TypeTraits& type = traits(tensor.type); type.rotated) {
+    fail("the tensor {} cannot have the rotated type {}", name, type.name);
+  }
+  return tensor;
+}
+
+std::unique_ptr<Experts> WeightLoader::experts(const LayerLayout& names,
+                                               const std::string& next_norm) const {
+  const ExpertsLayout& routed = names.experts;
+  return backend_.make_experts(
+      {.shape = config_.experts,
+       .router = values(routed.router),
+       .shared_gate = values(routed.shared_gate),
+       .routed = {unrotated(routed.gate), unrotated(routed.up), unrotated(routed.down)},
+       .shared = {unrotated(names.gate), unrotated(names.up), unrotated(names.down)},
+       .norm = norm(next_norm)});
+}
+
+std::unique_ptr<HyperConnection> WeightLoader::connection(const ConnectionLayout& names) const {
+  HyperConnectionSpec spec{.shape = config_.streams,
+                           .norm = norm(names.norm),
+                           .down = unrotated(names.down),
+                           .up = unrotated(names.up)};
+  if (!names.inject.empty()) spec.inject = unrotated(names.inject);
+  return backend_.make_hyper_connection(spec);
+}
+
+std::unique_ptr<NgramLookup> WeightLoader::ngram_lookup(const Ngrams& ngrams) const {
+  NgramLookupSpec spec = ngrams.lookup;
+  for (const std::string& part : ngrams.table) spec.table.push_back(unrotated(part));
+  return backend_.make_ngram_lookup(spec);
+}
+
+std::unique_ptr<NgramInjection> WeightLoader::ngram_injection(const Ngrams& ngrams,
+                                                              const NgramLayout& names) const {
+  return backend_.make_ngram_injection({.shape = ngrams.lookup.shape,
+                                        .streams = config_.streams,
+                                        .key_norm = norm(names.key_norm),
+                                        .query_norm = norm(names.query_norm),
+                                        .conv_norm = norm(names.conv_norm),
+                                        .conv = values(names.conv)});
+}
+
 Layer WeightLoader::layer(Mixer mixer, const LayerLayout& names, const std::string& next_norm,
                           KvFormat kv) const {
-  Layer layer;
-  layer.mixer_in = projection(names.mixer_in, names.biases);
-  if (mixer == Mixer::kAttention) {
-    layer.attention = attention(names, kv);
+  Layer layer{.mixer = mixing(mixer, names, kv),
+              .mixer_out = residual(names.mixer_out, names.feed_forward_norm)};
+  if (config_.experts.count > 0) {
+    layer.experts = experts(names, next_norm);
   } else {
-    layer.gated_delta = gated_delta(names);
+    layer.gate_and_up = gate_and_up(names);
+    layer.down = residual(names.down, next_norm);
   }
-  layer.mixer_out = residual(names.mixer_out, names.feed_forward_norm);
-  layer.gate_and_up = gate_and_up(names);
-  layer.down = residual(names.down, next_norm);
   return layer;
 }
 
