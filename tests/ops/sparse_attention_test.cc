@@ -70,6 +70,21 @@ TEST_P(SparseAttentionTest, HoldsForFlashNext) {
   expect_right_from(spec, {2048}, 2, 6, 4096);
 }
 
+// These rows have room for more partial sums than a back end keeps at once.
+TEST_P(SparseAttentionTest, TakesManyRowsOfReplies) {
+  const AttentionShape shape = indexed({64, 4, 256, true}, {1, 64, IndexerShape::kMaxBlocks});
+  Layer layer(device(), attention_spec(shape), {64, 1, 3, 100, 3, kMaxDrafts});
+  std::vector<Sequence> sequences(3);
+  std::vector<Piece> pieces;
+  for (Sequence& sequence : sequences) {
+    sequence = layer.sequence(random, 12);
+    sequence.replies = true;
+    pieces.push_back({&sequence, 12});
+  }
+  layer.step(pieces);
+  for (const Sequence& sequence : sequences) layer.expect_right(sequence, 2);
+}
+
 TEST_P(SparseAttentionTest, PicksAmongManyDistinctBlocks) {
   const AttentionSpec spec = attention_spec(indexed({1, 1, 64, true}, {2, 32, 70}));
   expect_right_from(spec, {640}, 10, 9, 1000);

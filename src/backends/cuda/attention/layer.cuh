@@ -170,10 +170,10 @@ class Layer : public Attention, public KvCache {
     check_format(shape_);
   }
 
-  void save_page(int32_t page, std::span<std::byte> to) const final {
+  void save_page(int32_t page, std::span<std::byte> to) const override {
     cuda::copy(to.data(), start_of(page), to.size());
   }
-  void restore_page(int32_t page, std::span<const std::byte> from) final {
+  void restore_page(int32_t page, std::span<const std::byte> from) override {
     cuda::copy(start_of(page), from.data(), from.size());
   }
 

@@ -53,6 +53,8 @@ struct Page {
   }
 
   // A warp stores a head. Lane l has value l of each group, and stores the scale of group l.
+  // Another Layout puts the same numbers and scales in other places.
+  template <class Layout = Page>
   __device__ static void store(const Place& place, bool values, const float (&head)[kGroups]) {
     if constexpr (kRotated) {
       if (!values) return RotatedKeys::store(place, head);
@@ -66,27 +68,29 @@ struct Page {
         scales[group] = q8_scale(largest_in_warp(fabsf(head[group])));
         if (lane == group) own = scales[group];
       }
-      if (lane < kGroups) scale(place, values, lane) = __half_as_ushort(own);
+      if (lane < kGroups) Layout::scale(place, values, lane) = __half_as_ushort(own);
     }
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      number(place, values, group, lane) = Strip::encode(head[group], scales[group]);
+      Layout::number(place, values, group, lane) = Strip::encode(head[group], scales[group]);
     }
   }
 
   // A warp copies a head. Each thread reads just what it would write in store().
+  template <class Layout = Page>
   __device__ static void copy(const Place& from, const Place& to, bool values) {
     if (kRotated && !values) return RotatedKeys::copy(from, to);
     const int lane = lane_index();
     const bool has_scale = kQ8 && lane < kGroups;
-    const uint16_t own = has_scale ? scale(from, values, lane) : 0;
+    const uint16_t own = has_scale ? Layout::scale(from, values, lane) : 0;
     Number numbers[kGroups];
 #pragma unroll
     for (int group = 0; group < kGroups; ++group)
-      numbers[group] = number(from, values, group, lane);
-    if (has_scale) scale(to, values, lane) = own;
+      numbers[group] = Layout::number(from, values, group, lane);
+    if (has_scale) Layout::scale(to, values, lane) = own;
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) number(to, values, group, lane) = numbers[group];
+    for (int group = 0; group < kGroups; ++group)
+      Layout::number(to, values, group, lane) = numbers[group];
   }
 
  private:

@@ -87,8 +87,6 @@ struct Strip<KvFormat::kQ8> {
     const uint32_t lower = step == 0 ? codes.z : codes.w;
     return {widen(upper, 0x4140), widen(lower, 0x4140), widen(upper, 0x4342), widen(lower, 0x4342)};
   }
-
- private:
   __device__ static uint32_t widen(uint32_t word, uint32_t selector) {
     return as_bits(__hsub2(as_half2(permute(word, 0x64, selector)), as_half2(0x64806480)));
   }
