@@ -1,5 +1,6 @@
 #include "cli/line_editor.h"
 
+#include <cerrno>
 #include <clocale>
 #include <cstdio>
 #include <new>
@@ -9,10 +10,17 @@ namespace {
 
 constexpr int kHistoryLines = 1000;
 
-char* current_prompt(EditLine* editor) {
-  void* prompt = nullptr;
-  el_get(editor, EL_CLIENTDATA, &prompt);
-  return static_cast<std::string*>(prompt)->data();
+LineEditor::State& state_of(EditLine* editor) {
+  void* state = nullptr;
+  el_get(editor, EL_CLIENTDATA, &state);
+  return *static_cast<LineEditor::State*>(state);
+}
+
+char* current_prompt(EditLine* editor) { return state_of(editor).prompt.data(); }
+
+unsigned char discard_message(EditLine* editor, int /*key*/) {
+  state_of(editor).discarded = true;
+  return CC_EOF;
 }
 
 }  // namespace
@@ -28,24 +36,30 @@ LineEditor::LineEditor() {
   history(history_.get(), &event, H_SETSIZE, kHistoryLines);
   history(history_.get(), &event, H_SETUNIQUE, 1);
   el_set(editor_.get(), EL_HIST, history, history_.get());
-  el_set(editor_.get(), EL_CLIENTDATA, &prompt_);
+  el_set(editor_.get(), EL_CLIENTDATA, &state_);
   el_set(editor_.get(), EL_PROMPT, current_prompt);
   el_set(editor_.get(), EL_EDITOR, "emacs");
   el_set(editor_.get(), EL_SIGNAL, 1);
   el_set(editor_.get(), EL_BIND, "^W", "ed-delete-prev-word", nullptr);
   el_set(editor_.get(), EL_BIND, "\033[3~", "ed-delete-next-char", nullptr);
+  // While a line is edited, Ctrl-C is a key. As a signal it could come between two reads and be
+  // missed, or reach another thread after this one has taken it for the end of the input.
+  el_set(editor_.get(), EL_SETTY, "-d", "intr=", nullptr);
+  el_set(editor_.get(), EL_ADDFN, "discard-message", "Discard the message", discard_message);
+  el_set(editor_.get(), EL_BIND, "^C", "discard-message", nullptr);
   el_source(editor_.get(), nullptr);
 }
 
 std::optional<std::string> LineEditor::read(Interrupts& interrupts) {
-  interrupts.take();
   std::string message;
-  for (prompt_ = "> ";; prompt_ = ". ") {
+  for (state_ = {.prompt = "> "};; state_.prompt = ". ") {
     int count = 0;
     const char* typed = el_gets(editor_.get(), &count);
+    const bool discarded = state_.discarded || (count < 0 && errno == EINTR);
+    interrupts.take();  // one that came before this line is not meant for its reply
     if (typed == nullptr) {
       write(Stream::kError, "\n");
-      return interrupts.take() ? std::optional<std::string>("") : std::nullopt;
+      return discarded ? std::optional<std::string>("") : std::nullopt;
     }
     std::string line = typed;
     if (line.ends_with('\n')) line.pop_back();

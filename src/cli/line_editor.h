@@ -13,6 +13,12 @@ namespace lockstep::cli {
 // Reads messages from the terminal, with editing and a history that is kept in memory only.
 class LineEditor {
  public:
+  // What libedit's callbacks see.
+  struct State {
+    std::string prompt;
+    bool discarded = false;
+  };
+
   LineEditor();
 
   // A line that ends in a backslash goes on in the next. Ctrl-C gives an empty message, and the end
@@ -20,7 +26,7 @@ class LineEditor {
   std::optional<std::string> read(Interrupts& interrupts);
 
  private:
-  std::string prompt_;
+  State state_;
   std::unique_ptr<History, void (*)(History*)> history_{nullptr, history_end};
   std::unique_ptr<EditLine, void (*)(EditLine*)> editor_{nullptr, el_end};
 };
