@@ -23,6 +23,7 @@ enum class Route {
   kFusedRotation,
   kFusedGdn,
   kChunkedGdn,
+  kFusedStreams,
   kSplitAttention,
   kFlashAttention,
   kSparseAttention,

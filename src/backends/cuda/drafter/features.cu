@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "backends/cuda/block_sum.cuh"
 #include "backends/cuda/drafter/slice.cuh"
 #include "backends/cuda/ops.h"
 #include "backends/cuda/overlap.cuh"
@@ -63,7 +64,6 @@ class DeviceTap final : public Tap {
 };
 
 constexpr int kMostGatherThreads = 640;
-constexpr int kAdders = 32;
 
 __host__ __device__ int pieces_of(const OperandView& x) {
   return x.groups() * kGroup / Piece::kSize;
@@ -119,23 +119,14 @@ __device__ float squares_of(const Piece& piece) {
   return sum;
 }
 
-// The block's threads are a multiple of kAdders.
-__device__ float block_sum(float value) {
-  __shared__ float values[kMostGatherThreads];
-  values[threadIdx.x] = value;
-  __syncthreads();
-  if (threadIdx.x < kAdders) {
-    for (int i = threadIdx.x + kAdders; i < blockDim.x; i += kAdders) value += values[i];
-    values[threadIdx.x] = value;
-  }
-  __syncthreads();
-  float sum = 0;
-  for (int i = 0; i < kAdders; ++i) sum += values[i];
-  return sum;
-}
+#if __CUDA_ARCH__ == 750
+constexpr int kGatherBlocks = 1;  // a multiprocessor holds 1,024 threads
+#else
+constexpr int kGatherBlocks = 2;
+#endif
 
 // Blocks: rows, then x or the lead. A thread's first piece is usually its only one.
-__global__ void __launch_bounds__(kMostGatherThreads, 2)
+__global__ void __launch_bounds__(kMostGatherThreads, kGatherBlocks)
     gather_kernel(DeviceStep step, GatherPart x, GatherPart lead, OperandView out,
                   RowsView residual) {
   allow_next_kernel();
@@ -155,7 +146,7 @@ __global__ void __launch_bounds__(kMostGatherThreads, 2)
     for (int i = threadIdx.x + blockDim.x; i < pieces; i += blockDim.x) {
       squares += squares_of(part.load(source, i));
     }
-    factor /= sqrtf(block_sum(squares) / part.from.width * factor * factor + part.epsilon);
+    factor /= sqrtf(block_sum<kMostGatherThreads>(squares) / part.from.width * factor * factor + part.epsilon);
   }
   part.store(out, row, threadIdx.x, first, first_gains, factor);
   for (int i = threadIdx.x + blockDim.x; i < pieces; i += blockDim.x) {

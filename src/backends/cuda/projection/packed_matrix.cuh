@@ -53,6 +53,8 @@ class PackedMatrix final : public Matrix {
 
   static size_t bytes(const TensorInfo& part);
 
+  const PackedView& view() const { return view_; }
+
   std::string_view route() const override;
   void multiply(const OperandView& x, RowCount count, const float* bias,
                 const RowsView& out) const override;
