@@ -4,13 +4,13 @@
 //   reply/LANES/ROWS        each lane has a token and ROWS - 1 drafts, and accepts half the last
 #include <benchmark/benchmark.h>
 
-#include <chrono>
 #include <numeric>
 
 #include "backends/cpu/device.h"
 #include "backends/cuda/device.h"
 #include "ops/gated_delta_spec.h"
 #include "support/main.h"
+#include "support/passes.h"
 
 namespace lockstep {
 namespace {
@@ -50,34 +50,12 @@ class Workload {
   }
 
   void measure(benchmark::State& state, bool replying) {
-    const Step step =
-        make_step(static_cast<int>(state.range(0)), static_cast<int>(state.range(1)), replying);
-    const auto warm = std::chrono::steady_clock::now() + std::chrono::milliseconds(200);
-    while (std::chrono::steady_clock::now() < warm) program_->run(step);
-    while (state.KeepRunning()) program_->run(step);
-    state.counters["each"] = benchmark::Counter(
-        kLayers, benchmark::Counter::kIsIterationInvariantRate | benchmark::Counter::kInvert);
+    const Step step = equal_lanes(static_cast<int>(state.range(0)),
+                                  static_cast<int>(state.range(1)), replying, pages_);
+    time_passes(state, *program_, step, kLayers);
   }
 
  private:
-  Step make_step(int lanes, int rows, bool replying) const {
-    Step step;
-    for (int slot = 0; slot < lanes; ++slot) {
-      step.lanes.push_back({.slot = slot,
-                            .position = kPageTokens,
-                            .first_row = step.rows(),
-                            .rows = rows,
-                            .pages = pages_,
-                            .replying = replying,
-                            .accepted = replying ? Tree{}.path(rows / 2) : 0});
-      for (int row = 0; replying && row < rows; ++row) {
-        step.outputs.push_back({step.rows() + row, slot, kPageTokens + row + 1});
-      }
-      step.tokens.resize(step.rows() + rows);
-    }
-    return step;
-  }
-
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Rows> in_;
   std::unique_ptr<Operand> out_;
