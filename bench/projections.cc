@@ -9,13 +9,13 @@
 
 #include <array>
 #include <chrono>
-#include <cstring>
 #include <numeric>
 
 #include "backends/cpu/device.h"
 #include "backends/cuda/device.h"
 #include "support/main.h"
 #include "support/values.h"
+#include "support/weights.h"
 
 namespace lockstep {
 namespace {
@@ -54,10 +54,10 @@ class Workload {
   // Two layers' weights take turns.
   void add_layers(DType type, int layers) {
     constexpr int kWidth = 5120, kMixerInput = 16384, kMixerOutput = 6144, kHidden = 17408;
-    Tensor input = weights(type, kMixerInput, kWidth);
-    Tensor output = weights(type, kWidth, kMixerOutput);
-    Tensor up = weights(type, kHidden, kWidth);
-    Tensor down = weights(type, kWidth, kHidden);
+    Tensor input = repeated_weights(random_, type, kMixerInput, kWidth);
+    Tensor output = repeated_weights(random_, type, kWidth, kMixerOutput);
+    Tensor up = repeated_weights(random_, type, kHidden, kWidth);
+    Tensor down = repeated_weights(random_, type, kWidth, kHidden);
     const Norm norm{std::vector<float>(kWidth, 1), 1e-6F};
     const std::shared_ptr residual = backend_->make_rows(most_rows_, kWidth);
     const std::shared_ptr projected = backend_->make_rows(most_rows_, kMixerInput);
@@ -82,7 +82,7 @@ class Workload {
   }
 
   void add_copies(int rows, int columns) {
-    const Tensor matrix = weights(DType::kQ8_0, rows, columns);
+    const Tensor matrix = repeated_weights(random_, DType::kQ8_0, rows, columns);
     const auto x = operand(columns);
     const std::shared_ptr out = backend_->make_rows(most_rows_, rows);
     for (size_t bytes = 0; bytes < kPastTheCache; bytes += matrix.bytes.size()) {
@@ -152,17 +152,6 @@ class Workload {
     std::shared_ptr x = backend_->make_operand(width);
     x->write(values(width));
     return x;
-  }
-
-  // Repeats 128 random rows, which is much quicker to make.
-  Tensor weights(DType type, int rows, int columns) {
-    const Tensor tile = testing::random_tensor(random_, type, 128, columns);
-    const TensorInfo info{type, rows, columns};
-    const auto bytes = std::make_shared<std::vector<std::byte>>(info.size_bytes());
-    for (int row = 0; row < rows; ++row) {
-      std::memcpy(&(*bytes)[row * info.row_bytes()], tile.row(row % 128).data(), info.row_bytes());
-    }
-    return {info, *bytes, bytes};
   }
 
   testing::Random random_{1};

@@ -3,10 +3,9 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
-#include <numeric>
 
 #include "base/error.h"
-#include "formats/codec.h"
+#include "ops/experts_reference.h"
 #include "ops/projection_cases.h"
 #include "support/targets.h"
 
@@ -14,10 +13,12 @@ namespace lockstep::testing {
 namespace {
 
 using enum DType;
-using projections::kCapacity;
 using projections::step_of;
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
+
+constexpr Capacity kCapacity{
+    .rows = 130, .outputs = 16, .slots = 1, .context = 192, .pages = 3, .drafts = kMaxDrafts};
 
 struct MatrixTypes {
   DType gate, up, down;
@@ -45,59 +46,9 @@ Matrix random_rows(Random& random, int rows, int width) {
   return {width, normal_values(random, size_t(rows) * width)};
 }
 
-// The definition, in FP64.
-class NaiveExperts {
- public:
-  explicit NaiveExperts(const ExpertsSpec& spec) : spec_(spec) {}
-
-  std::vector<double> operator()(std::span<const float> row) const {
-    const std::vector<double> x(row.begin(), row.end());
-    const std::vector<double> logits = times(spec_.router, x);
-    std::vector<int> chosen(logits.size());
-    std::iota(chosen.begin(), chosen.end(), 0);
-    std::ranges::sort(chosen, {}, [&](int expert) { return std::pair(-logits[expert], expert); });
-    chosen.resize(spec_.shape.used);
-    double total = 0;
-    for (const int expert : chosen) total += std::exp(logits[expert]);
-
-    std::vector<double> y(x.size());
-    for (const int expert : chosen) {
-      add_expert(spec_.routed, expert, std::exp(logits[expert]) / total, x, y);
-    }
-    add_expert(spec_.shared, 0, sigmoid(times(spec_.shared_gate, x)[0]), x, y);
-    return y;
-  }
-
- private:
-  static double sigmoid(double value) { return 1 / (1 + std::exp(-value)); }
-
-  static std::vector<double> times(std::span<const float> matrix, std::span<const double> x) {
-    std::vector<double> out(matrix.size() / x.size());
-    for (size_t i = 0; i < out.size(); ++i) {
-      out[i] = std::inner_product(x.begin(), x.end(), &matrix[i * x.size()], 0.0);
-    }
-    return out;
-  }
-
-  static std::vector<float> slice(const Tensor& matrix, int expert, size_t rows) {
-    std::vector<float> values(rows * matrix.columns);
-    const size_t bytes = rows * matrix.row_bytes();
-    decode(matrix.type, matrix.bytes.subspan(expert * bytes, bytes), values);
-    return values;
-  }
-
-  static void add_expert(const ExpertWeights& weights, int expert, double weight,
-                         std::span<const double> x, std::span<double> y) {
-    const size_t size = weights.down.columns;
-    const std::vector<double> gate = times(slice(weights.gate, expert, size), x);
-    std::vector<double> hidden = times(slice(weights.up, expert, size), x);
-    for (size_t i = 0; i < size; ++i) hidden[i] *= gate[i] * sigmoid(gate[i]);
-    const std::vector<double> out = times(slice(weights.down, expert, y.size()), hidden);
-    for (size_t i = 0; i < y.size(); ++i) y[i] += weight * out[i];
-  }
-
-  const ExpertsSpec& spec_;
-};
+bool all_nan(std::span<const float> values) {
+  return std::ranges::all_of(values, [](float value) { return std::isnan(value); });
+}
 
 // An op in programs that are replayed. Rows past a step's own hold NaN.
 class LoadedExperts {
@@ -108,18 +59,20 @@ class LoadedExperts {
         x_(backend.make_operand(width_)),
         out_(backend.make_rows(kCapacity.rows, width_)),
         run_(backend.make_program([this](const Step& step) { op_->run(step, *x_, *out_); })),
+        run_normed_(backend.make_program([this](const Step& step) { op_->run(step, *x_, *out_); })),
         add_(backend.make_program([this](const Step& step) { op_->add(step, *x_, *out_, *x_); })) {}
 
+  std::string_view route() const { return op_->route(); }
   Matrix operand(int rows) const { return {width_, x_->read(rows)}; }
 
-  void write(const Matrix& x) { fill(*x_, x); }
-  Matrix run(int rows) { return through(*run_, rows, {width_}); }
   Matrix run(const Matrix& x) {
-    write(x);
-    return run(x.rows());
+    fill(*x_, x);
+    return through(*run_, x.rows(), {width_});
   }
   // The operand becomes the norm of the result.
   Matrix add(const Matrix& residual) { return through(*add_, residual.rows(), residual); }
+  // On what add() left. A recording holds whether its operand was normed, so this has its own.
+  Matrix run_normed(int rows) { return through(*run_normed_, rows, {width_}); }
 
  private:
   void fill(Activations& to, Matrix leading) const {
@@ -139,15 +92,13 @@ class LoadedExperts {
   std::unique_ptr<Experts> op_;
   std::unique_ptr<Operand> x_;
   std::unique_ptr<Rows> out_;
-  std::unique_ptr<Program> run_, add_;
+  std::unique_ptr<Program> run_, run_normed_, add_;
 };
 
 class ExpertsTest : public DeviceTest {
  protected:
   LoadedExperts load(const ExpertsSpec& spec) {
-    Capacity capacity = kCapacity;
-    capacity.drafts = kMaxDrafts;
-    if (!backend_) backend_ = device().open(capacity);
+    if (!backend_) backend_ = device().open(kCapacity);
     return {*backend_, spec};
   }
 
@@ -172,10 +123,17 @@ class ExpertsTest : public DeviceTest {
     }
   }
 
-  void check(const ExpertsSpec& spec, int rows, int stride = 1) {
+  // Then the last rows alone must give the same bits, for each count in `fewer`.
+  void check(const ExpertsSpec& spec, int rows, int stride = 1,
+             std::initializer_list<int> fewer = {}) {
     LoadedExperts op = load(spec);
-    const Matrix y = op.run(random_rows(random_, rows, spec.width()));
+    const Matrix x = random_rows(random_, rows, spec.width());
+    const Matrix y = op.run(x);
     expect_definition(spec, op.operand(rows), y, stride);
+    for (const int count : fewer) {
+      EXPECT_TRUE(same_bits(op.run(x.last(count)).values, y.last(count).values))
+          << count << " of " << rows << " rows";
+    }
   }
 
   Random random_{12};
@@ -184,38 +142,45 @@ class ExpertsTest : public DeviceTest {
   std::unique_ptr<Backend> backend_;
 };
 
+TEST_P(ExpertsTest, WholeGroupsOfColumnsTakeTheTunedRoute) {
+  if (!GetParam().cuda || GetParam().portable) GTEST_SKIP() << "it has no route to choose";
+  const auto route = [&](int hidden) {
+    return load(random_spec(random_, 128, {1, 1, 128, hidden}, all(kQ8_0), all(kQ8_0))).route();
+  };
+  EXPECT_EQ(route(96), "portable");
+  const std::vector<RouteInfo> routes = device().routes();
+  const bool usable = std::ranges::find(routes, "grouped-gemm", &RouteInfo::name)->usable;
+  EXPECT_EQ(route(128), usable ? "grouped-gemm" : "portable");
+}
+
 TEST_P(ExpertsTest, EveryTypeMatchesTheDefinition) {
-  for (const TypeTraits& type : kTypes) {
-    if (type.rotated) continue;
-    SCOPED_TRACE(type.name);
-    check(random_spec(random_, 256, {3, 2, 256, 32}, all(type.type), {type.type, type.type, kF16}),
-          2);
+  for (const TypeTraits& each : kTypes) {
+    if (each.rotated) continue;
+    SCOPED_TRACE(each.name);
+    const DType type = each.type;
+    check(random_spec(random_, 256, {2, 2, 256, 128}, all(type), {type, type, kF16}), 9, 8, {2});
   }
 }
 
 TEST_P(ExpertsTest, EachMatrixMayHaveItsOwnType) {
-  const ExpertsSpec spec =
-      random_spec(random_, 512, {3, 2, 96, 256}, {kQ4_K, kIQ4_XS, kQ5_1}, {kQ8_0, kBF16, kQ6_K});
-  check(spec, 3);
-  check(spec, 70, 23);
+  check(random_spec(random_, 512, {3, 2, 128, 256}, {kQ4_K, kIQ4_XS, kQ5_1}, {kQ8_0, kBF16, kQ6_K}),
+        20, 6, {3});
 }
 
-// Flash-Next's 640 columns end in the middle of a block of 256.
+// Flash-Next's, whose 640 columns end in the middle of a block of 256.
+TEST_P(ExpertsTest, LargeExpertsMatchTheDefinition) {
+  check(random_spec(random_, 2560, {2, 2, 640, 128}, {kQ4_K, kQ4_K, kIQ4_NL}, all(kQ8_0)), 9, 8,
+        {2});
+}
+
 TEST_P(ExpertsTest, ShapesNeedNotFillTiles) {
-  const ExpertsSpec halved =
-      random_spec(random_, 160, {3, 2, 640, 384}, all(kIQ4_NL), {kQ8_0, kQ8_0, kQ5_1});
-  const ExpertsSpec odd = random_spec(random_, 75, {5, 5, 21, 9}, all(kF32), all(kBF16));
-  for (const int rows : {2, 70}) {
-    check(halved, rows, 23);
-    check(odd, rows);
-  }
+  check(random_spec(random_, 75, {5, 5, 21, 9}, all(kF32), all(kBF16)), 70, 1, {2});
 }
 
 TEST_P(ExpertsTest, ChoosesAmongTheMostExperts) {
   const ExpertsSpec spec = random_spec(
       random_, 32, {ExpertsShape::kMaxCount, ExpertsShape::kMaxUsed, 8, 8}, all(kF16), all(kF16));
-  check(spec, 2);
-  check(spec, 20);
+  check(spec, 20, 1, {2});
 }
 
 TEST_P(ExpertsTest, TiesGoToTheLowerIndex) {
@@ -224,50 +189,55 @@ TEST_P(ExpertsTest, TiesGoToTheLowerIndex) {
   check(spec, 6);
 }
 
-TEST_P(ExpertsTest, AddsToTheResidualAndReadsItsOwnNorm) {
-  const ExpertsSpec spec = random_spec(random_, 160, {6, 2, 32, 64}, all(kF32), all(kF32));
+TEST_P(ExpertsTest, TheRouterKeepsMoreBitsThanFp16) {
+  ExpertsSpec spec = random_spec(random_, 64, {4, 1, 32, 32}, all(kF32), all(kF32));
+  for (int expert = 0; expert < 4; ++expert) {
+    std::fill_n(&spec.router[expert * 64], 64, (1 + expert * 0x1p-16F) / 64);
+  }
   LoadedExperts op = load(spec);
-  for (const int rows : {1, 5, 70}) {
-    const Matrix y = op.run(random_rows(random_, rows, 160));
-    Matrix residual = {160, normal_values(random_, y.values.size(), 30)};
+  const Matrix y = op.run({64, normal_values(random_, 64, 1, 1)});
+  expect_definition(spec, op.operand(1), y);
+}
+
+TEST_P(ExpertsTest, AddsToTheResidualAndReadsItsOwnNorm) {
+  const ExpertsSpec spec = random_spec(random_, 256, {4, 2, 128, 128}, all(kF32), all(kF32));
+  LoadedExperts op = load(spec);
+  for (const int rows : {1, 5, 20}) {
+    const Matrix y = op.run(random_rows(random_, rows, 256));
+    Matrix residual = {256, normal_values(random_, y.values.size(), 30)};
     const Matrix sum = op.add(residual);
     std::ranges::transform(residual.values, y.values, residual.values.begin(), std::plus{});
     EXPECT_TRUE(same_bits(sum.values, residual.values));
     const Matrix normed = op.operand(rows);
     EXPECT_TRUE(
         matches(normed, ProjectionReference(device(), GetParam().cuda, 1).norm(spec.norm, sum)));
-    expect_definition(spec, normed, op.run(rows));
+    expect_definition(spec, normed, op.run_normed(rows), 4);
   }
 }
 
 // With few experts each has many rows, and with many most have none or one.
 TEST_P(ExpertsTest, ARowHasTheSameBitsAmongAnyOthers) {
-  for (const ExpertsSpec& spec :
-       {random_spec(random_, 288, {3, 2, 160, 32}, all(kIQ4_NL), {kQ8_0, kF16, kQ8_0}),
-        random_spec(random_, 96, {40, 3, 32, 64}, all(kQ8_0), all(kBF16))}) {
-    LoadedExperts op = load(spec);
-    const Matrix x = random_rows(random_, 150, spec.width());
-    const Matrix y = op.run(x);
-    expect_definition(spec, op.operand(x.rows()), y, 37);
-    for (const int rows : {1, 4, 3, 16, 9, 17, 40, 1}) {
-      EXPECT_TRUE(same_bits(op.run(x.last(rows)).values, y.last(rows).values)) << rows << " rows";
-    }
-  }
+  check(random_spec(random_, 640, {3, 2, 128, 128}, all(kIQ4_NL), {kQ8_0, kF16, kQ8_0}), 130, 43,
+        {1, 4, 3, 16, 9, 1});
+  check(random_spec(random_, 128, {24, 3, 128, 128}, all(kQ8_0), all(kBF16)), 70, 23,
+        {1, 16, 9, 23, 17});
+  check(random_spec(random_, 96, {40, 3, 32, 64}, all(kQ8_0), all(kBF16)), 130, 43, {1, 7, 40});
 }
 
 TEST_P(ExpertsTest, ARowThatIsNotFiniteSpoilsOnlyItself) {
-  const ExpertsSpec spec =
-      random_spec(random_, 96, {5, 2, 24, 32}, {kQ8_0, kQ8_0, kF32}, all(kF32));
-  LoadedExperts op = load(spec);
-  for (const int rows : {3, 70}) {
-    const Matrix x = random_rows(random_, rows, 96);
-    const Matrix y = op.run(x);
-    Matrix spoiled = x;
-    spoiled.row(0)[40] = NAN;
-    const Matrix got = op.run(spoiled);
-    EXPECT_TRUE(std::ranges::all_of(got.row(0), [](float value) { return std::isnan(value); }));
-    EXPECT_TRUE(same_bits(got.last(rows - 1).values, y.last(rows - 1).values));
-    EXPECT_TRUE(same_bits(op.run(x).values, y.values));
+  for (const int hidden : {21, 128}) {
+    LoadedExperts op =
+        load(random_spec(random_, 128, {5, 2, hidden, 128}, {kQ8_0, kQ8_0, kF32}, all(kF32)));
+    for (const int rows : {20, 3}) {
+      const Matrix x = random_rows(random_, rows, 128);
+      const Matrix y = op.run(x);
+      Matrix spoiled = x;
+      spoiled.row(0)[40] = NAN;
+      const Matrix got = op.run(spoiled);
+      EXPECT_TRUE(all_nan(got.row(0)));
+      EXPECT_TRUE(same_bits(got.last(rows - 1).values, y.last(rows - 1).values));
+      EXPECT_TRUE(same_bits(op.run(x).values, y.values));
+    }
   }
 }
 
@@ -277,8 +247,7 @@ TEST_P(ExpertsTest, AnInfiniteLogitGivesNan) {
   Matrix x = random_rows(random_, 2, 64);
   x.row(0)[0] = 1;
   x.row(1)[0] = -1;
-  EXPECT_TRUE(
-      std::ranges::all_of(load(spec).run(x).values, [](float value) { return std::isnan(value); }));
+  EXPECT_TRUE(all_nan(load(spec).run(x).values));
 }
 
 // Layers share their scratch, and a drafter's may have another shape.

@@ -232,7 +232,10 @@ std::unique_ptr<Matrix> load_matrix(Context& context, std::span<const Tensor> pa
 }
 
 size_t matrix_bytes(const Routes& routes, const TensorInfo& part) {
-  return takes_packed(routes, part) ? PackedMatrix::bytes(part) : part.size_bytes();
+  if (takes_packed(routes, part)) return PackedMatrix::bytes(part);
+  // Experts are packed whatever the projections do.
+  const size_t grouped = routes.admits(Route::kGroupedGemm, part) ? PackedMatrix::bytes(part) : 0;
+  return std::max(part.size_bytes(), grouped);
 }
 
 std::unique_ptr<Projection> make_projection(Context& context, std::span<const Tensor> parts,
