@@ -27,7 +27,7 @@ Tiers::Tiers(const MemoryPlan& plan, Tree& tree, PagePool& pool, Round& round)
 }
 
 size_t Tiers::device_bytes() const {
-  return pool_.idle() * sizes_[kPage] + cells_.lent() * sizes_[kState];
+  return pool_.idle() * sizes_[kPage] + (cells_.lent() - (leaving_ ? 1 : 0)) * sizes_[kState];
 }
 
 void Tiers::keep(std::span<Node* const> path, std::span<int32_t> pages, int slot) {
@@ -52,10 +52,12 @@ void Tiers::keep(std::span<Node* const> path, std::span<int32_t> pages, int slot
     throw;
   }
   node.state().incoming = false;
+  if (cells_.empty() && !leaving_ && crowded()) free_cell();  // for the next one
 }
 
 void Tiers::keep_state(Node& node, int slot) {
   const Item item{&node, kState};
+  if (cells_.empty()) land();
   if (cells_.empty()) {
     const std::optional<Item> worst = worst_in_cells();
     if (cells_.empty() && worst && *worst < item) demote(*worst);
@@ -79,12 +81,37 @@ std::optional<Item> Tiers::worst_in_cells() {
 }
 
 bool Tiers::crowded() const {
-  return cells_.available() < std::min(kSpareCells, cells_.size() / 4) && sizes_[kState] > 0 &&
+  const int free = cells_.available() + (leaving_ ? 1 : 0);
+  return free < std::min(kSpareCells, cells_.size() / 4) && sizes_[kState] > 0 &&
          sizes_[kState] <= plan_.host_bytes;
 }
 
 void Tiers::free_cell() {
-  if (const std::optional<Item> worst = worst_in_cells(); worst && crowded()) demote(*worst);
+  land();
+  const std::optional<Item> worst = worst_in_cells();
+  if (!worst || !crowded()) return;
+  Bytes bytes = host_room(*worst);
+  if (!bytes) return drop_from_device(*worst);
+  Copies& state = worst->copies();
+  const std::span to(bytes.get(), sizes_[kState]);
+  const auto copy = [to, from = cell(state.device), this] { store_->copy(to, from); };
+  leaving_ = {to.data(), state.device, std::async(std::launch::async, copy)};
+  state.device = Copies::kNone;
+  state.host = std::move(bytes);
+  host_used_ += sizes_[kState];
+}
+
+void Tiers::land() {
+  std::optional<Leaving> left = std::exchange(leaving_, std::nullopt);
+  if (!left) return;
+  left->copied.get();
+  cells_.give_back(left->cell);
+}
+
+Bytes& Tiers::landed(const Item& item) {
+  Bytes& bytes = item.copies().host;
+  if (leaving_ && leaving_->to == bytes.get()) land();
+  return bytes;
 }
 
 void Tiers::share(std::span<Node* const> path, std::vector<int32_t>& pages) {
@@ -94,7 +121,7 @@ void Tiers::share(std::span<Node* const> path, std::vector<int32_t>& pages) {
 void Tiers::restore(Node& node, int slot, const std::byte* otherwise) {
   const Copies& state = node.state();
   const std::byte* from = state.on_device() ? cell(state.device).data()
-                          : state.host      ? state.host.get()
+                          : state.host      ? landed({&node, kState}).get()
                                             : otherwise;
   for (const Region region : regions_of(slot)) {
     store_->copy(region, {from, region.size()});
@@ -137,7 +164,7 @@ Bytes Tiers::copy_of(const Item& item) {
   if (item.copies().on_device()) {
     read_device(item, bytes.get());
   } else {
-    std::copy_n(item.copies().host.get(), sizes_[item.part], bytes.get());
+    std::copy_n(landed(item).get(), sizes_[item.part], bytes.get());
   }
   return bytes;
 }
@@ -200,7 +227,7 @@ void Tiers::drop_from_device(const Item& item) {
 
 Bytes Tiers::drop_from_host(const Item& item) {
   if (item.copies().host) host_used_ -= sizes_[item.part];
-  return std::move(item.copies().host);
+  return std::move(landed(item));
 }
 
 void Tiers::read_device(const Item& item, std::byte* to) {

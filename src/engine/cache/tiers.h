@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <future>
 #include <memory>
 #include <optional>
 #include <span>
@@ -40,6 +41,7 @@ class Tiers {
 
   // Few cells are free, and there is a host to take a checkpoint.
   bool crowded() const;
+  // The copy runs beside the steps that follow, since it takes as long as a few of them.
   void free_cell();
 
   // Of something in memory.
@@ -48,6 +50,18 @@ class Tiers {
   void survey(const Node* favourite = nullptr);
 
  private:
+  // A checkpoint that counts as the host's, and is still being copied from its cell.
+  struct Leaving {
+    const std::byte* to;
+    int32_t cell;
+    std::future<void> copied;
+  };
+
+  // Waits for it, and frees its cell.
+  void land();
+  // The item's bytes on the host, if any, once they are all there.
+  Bytes& landed(const Item& item);
+
   // Frees pages of the pool until so many are free, those that `favourite` needs last.
   void free_pages(int count, const Node* favourite = nullptr);
   std::optional<Item> worst_in_cells();
@@ -68,6 +82,7 @@ class Tiers {
   Round& round_;
   std::unique_ptr<Store> store_;
   Pool cells_;
+  std::optional<Leaving> leaving_;
   size_t host_used_ = 0;
   std::optional<std::vector<Item>> on_host_;  // as of the last survey, the first to go last
   std::vector<Region> regions_;
