@@ -15,6 +15,10 @@ struct Case {
   std::shared_ptr<const Recording> cold;
 };
 
+// A drafter, the device's cells, the pool's pages, and the checkpoints that the host and the disk
+// hold.
+using Tiers = std::tuple<DraftOptions, int, int, int, int>;
+
 class CacheTrafficTest : public CacheFixture {
  protected:
   // Each prompt repeats an earlier one, edits it, or goes on from its reply. Many part at the grid.
@@ -80,18 +84,15 @@ class CacheTrafficTest : public CacheFixture {
     EXPECT_LE(engine.stats().cache.bytes[0], *budgets.device_bytes);
     EXPECT_EQ(engine.stats().pages_used + engine.stats().pages_swapped, 0);
   }
+
+  void expect_warm_as_cold(std::initializer_list<Tiers> setups);
 };
 
-TEST_P(CacheTrafficTest, WarmEqualsColdThroughEveryTierWithEveryDrafter) {
-  using enum DrafterKind;
+void CacheTrafficTest::expect_warm_as_cold(std::initializer_list<Tiers> setups) {
   std::vector<Case> cases = make_cases(14);
   std::array<uint64_t, kCacheTiers> hits{};
   uint64_t evicted = 0, reread = 0;
-  // The device's cells, the pool's pages, and the checkpoints that the host and the disk hold.
-  for (const auto& [draft, cells, pages, host, disk] : {std::tuple{DraftOptions{}, 16, 40, 0, 0},
-                                                        {{kLookup, nullptr, 4}, 0, 7, 4, 6},
-                                                        {{kMtp, nullptr, 3, 2}, 1, 8, 2, 30},
-                                                        {{kModel, &drafter, 4}, 2, 10, 8, 30}}) {
+  for (const auto& [draft, cells, pages, host, disk] : setups) {
     SCOPED_TRACE(fmt::format("drafter {}", static_cast<int>(draft.kind)));
     const MemoryPlan unit = sizes(draft);
     const size_t each = unit.cache.checkpoint_bytes + 2 * unit.kv_bytes;
@@ -124,6 +125,26 @@ TEST_P(CacheTrafficTest, WarmEqualsColdThroughEveryTierWithEveryDrafter) {
   }
   EXPECT_THAT(hits, ::testing::Each(::testing::Gt(2)));
   EXPECT_THAT((std::array{evicted, reread}), ::testing::Each(::testing::Gt(0)));
+}
+
+TEST_P(CacheTrafficTest, WarmEqualsColdThroughEveryTierWithEveryDrafter) {
+  using enum DrafterKind;
+  expect_warm_as_cold({{DraftOptions{}, 16, 40, 0, 0},
+                       {{kLookup, nullptr, 4}, 0, 7, 4, 6},
+                       {{kMtp, nullptr, 3, 2}, 1, 8, 2, 30},
+                       {{kModel, &drafter, 4}, 2, 10, 8, 30}});
+}
+
+constexpr DraftOptions kLookups{DrafterKind::kLookup, nullptr, 4};
+
+TEST_P(CacheTrafficTest, WarmEqualsColdWithExperts) {
+  model = tiny_model(Family::kExperts);
+  expect_warm_as_cold({{kLookups, 16, 40, 0, 0}, {kLookups, 0, 7, 4, 6}, {{}, 4, 8, 2, 30}});
+}
+
+TEST_P(CacheTrafficTest, WarmEqualsColdWithStreams) {
+  model = tiny_model(Family::kStreams);
+  expect_warm_as_cold({{kLookups, 16, 40, 0, 0}, {kLookups, 0, 7, 4, 6}, {{}, 4, 8, 2, 30}});
 }
 
 // Two replies outgrow the pool together, so the younger's pages leave it, the shared ones too.

@@ -134,6 +134,8 @@ class TrafficTest : public DeviceTest {
             .draft = draft};
   }
 
+  void expect_as_alone_with(std::initializer_list<DraftOptions> drafts);
+
   // CUDA's tuned routes need the larger shapes.
   EditedCheckpoint model_ = GetParam().cuda ? EditedCheckpoint(pocket_gguf()) : tiny_model();
 };
@@ -159,19 +161,12 @@ TEST_P(TrafficTest, RepliesAreTheSameWhateverTheStepsThreadsPoolAndTraffic) {
   EXPECT_LT(cancelled, 16);
 }
 
-TEST_P(TrafficTest, RepliesAreTheSameWithEveryDrafterWhateverThePoolAndTraffic) {
-  using enum DrafterKind;
+void TrafficTest::expect_as_alone_with(std::initializer_list<DraftOptions> drafts) {
   const std::vector<Case> cases = make_cases(device(), model_, true);
   EXPECT_TRUE(std::ranges::any_of(
       cases, [](const Case& each) { return each.alone->finish == Finish::kStopToken; }));
-  const EditedCheckpoint drafter =
-      GetParam().cuda ? EditedCheckpoint(pocket_dflash2()) : tiny_drafter();
   Random random(4);
-  for (const DraftOptions& draft : {DraftOptions{kLookup, nullptr, 6},
-                                    {kMtp, nullptr, 3, 4},
-                                    {kMtp},
-                                    {kModel, &drafter, 4, 4},
-                                    {kModel, &drafter}}) {
+  for (const DraftOptions& draft : drafts) {
     SCOPED_TRACE(fmt::format("drafter {}, width {}", static_cast<int>(draft.kind), draft.width));
     Engine engine(device(), model_, crowded(5, 4, 10, draft));
     run_traffic(engine, cases, random);
@@ -186,6 +181,28 @@ TEST_P(TrafficTest, RepliesAreTheSameWithEveryDrafterWhateverThePoolAndTraffic) 
     // What the engine chooses depends on the time that steps take.
     EXPECT_TRUE(draft.width == 0 || stats.total_accepted_tokens > 10);
   }
+}
+
+TEST_P(TrafficTest, RepliesAreTheSameWithEveryDrafterWhateverThePoolAndTraffic) {
+  using enum DrafterKind;
+  const EditedCheckpoint drafter =
+      GetParam().cuda ? EditedCheckpoint(pocket_dflash2()) : tiny_drafter();
+  expect_as_alone_with({{kLookup, nullptr, 6},
+                        {kMtp, nullptr, 3, 4},
+                        {kMtp},
+                        {kModel, &drafter, 4, 4},
+                        {kModel, &drafter}});
+}
+
+TEST_P(TrafficTest, RepliesAreTheSameWithExperts) {
+  model_ = tiny_model(Family::kExperts);
+  expect_as_alone_with({{DrafterKind::kLookup, nullptr, 6}, {DrafterKind::kMtp, nullptr, 3, 4}});
+}
+
+TEST_P(TrafficTest, RepliesAreTheSameWithStreams) {
+  model_ = tiny_model(Family::kStreams);
+  const EditedCheckpoint drafter = tiny_drafter();
+  expect_as_alone_with({{DrafterKind::kLookup, nullptr, 6}, {DrafterKind::kModel, &drafter, 4, 4}});
 }
 
 // Another thread may read it once `ended` is ready.
