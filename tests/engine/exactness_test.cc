@@ -9,6 +9,7 @@
 #include "base/digest.h"
 #include "engine/support.h"
 #include "engine/wrappers.h"
+#include "support/cards.h"
 #include "support/targets.h"
 
 namespace lockstep::testing {
@@ -183,7 +184,8 @@ TEST(FullSize, APromptGivesOneResultHoweverItIsCut) {
   }
   for (const int bits : {16, 8}) {
     const DeviceOptions options{.prefill_activations = bits};
-    const auto device = cuda::why_unavailable() ? cpu::open_device({}) : cuda::open_device(options);
+    const auto device =
+        cuda::why_unavailable() ? cpu::open_device({}) : cuda::open_device(as_test_card(options));
     Heard alone;
     for (const auto& [rows, repeats] : {std::pair{4096, 5}, {320, 1}}) {
       Engine engine(*device, *model, {.lanes = 3, .context = 4608, .step_rows = rows});
@@ -202,7 +204,8 @@ TEST(FullSize, APromptGivesOneResultHoweverItIsCut) {
 TEST(FullSize, RepeatsOfAStepGiveOneResultAtEveryLaneCount) {
   const char* path = std::getenv("TEST_MODEL");
   if (path == nullptr) GTEST_SKIP() << "TEST_MODEL names no GGUF file";
-  const auto device = cuda::why_unavailable() ? cpu::open_device({}) : cuda::open_device({});
+  const auto device =
+      cuda::why_unavailable() ? cpu::open_device({}) : cuda::open_device(as_test_card({}));
   Rig rig(*device, *Checkpoint::open(path), KvFormat::kQ8);
 
   Random random(4);

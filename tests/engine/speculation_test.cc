@@ -7,6 +7,7 @@
 #include "backends/cuda/device.h"
 #include "engine/support.h"
 #include "engine/wrappers.h"
+#include "support/cards.h"
 #include "support/targets.h"
 #include "text/tokenizer.h"
 
@@ -238,7 +239,8 @@ Request confined(int lane) {
 TEST(FullSize, RepeatsWithDraftsGiveWhatNoDraftsGive) {
   const char* path = std::getenv("TEST_MODEL");
   if (path == nullptr) GTEST_SKIP() << "TEST_MODEL names no GGUF file";
-  const auto device = cuda::why_unavailable() ? cpu::open_device({}) : cuda::open_device({});
+  const auto device =
+      cuda::why_unavailable() ? cpu::open_device({}) : cuda::open_device(as_test_card({}));
   const auto target = Checkpoint::open(path);
   const char* drafter_path = std::getenv("TEST_DRAFTER");
   const auto drafter = drafter_path != nullptr ? Checkpoint::open(drafter_path) : nullptr;

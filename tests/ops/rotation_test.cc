@@ -5,6 +5,7 @@
 
 #include "formats/codec.h"
 #include "ops/gated_delta_spec.h"
+#include "support/cards.h"
 #include "support/targets.h"
 #include "support/values.h"
 
@@ -265,7 +266,8 @@ TEST_P(RotationTest, LargeLayersFuseWithTheSameBits) {
 }
 
 TEST_P(RotationTest, OnlyTheFirstOperandAndTheHeadCostALaunch) {
-  if (!fuses() || GetParam().ampere) GTEST_SKIP() << "not all of this target's kernels rotate";
+  if (!has_route(device(), "tensor-gemm"))
+    GTEST_SKIP() << "not all of this target's kernels rotate";
   const Weights weights = random_weights(random, 512, 768, false);
   Stack rotated(open_device({}), weights), plain(open_device({}), decoded(weights));
   const auto added_launches = [&](Batch batch) {

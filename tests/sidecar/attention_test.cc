@@ -7,6 +7,7 @@
 #include "ops/attention_reference.h"
 #include "sidecar/libraries.h"
 #include "sidecar/session.h"
+#include "support/cards.h"
 
 namespace lockstep::testing {
 namespace {
@@ -20,7 +21,7 @@ constexpr int kRowStride = 53;
 class Gpu {
  public:
   explicit Gpu(const std::string& sidecar)
-      : device_(cuda::open_device({.attention_sidecar = sidecar})),
+      : device_(cuda::open_device(as_test_card({.attention_sidecar = sidecar}))),
         backend_(device_->open(kCapacity)) {}
 
   Backend& backend() const { return *backend_; }
@@ -104,6 +105,9 @@ class SidecarOnGpuTest : public ::testing::Test {
  protected:
   void SetUp() override {
     if (const auto reason = cuda::why_unavailable()) GTEST_SKIP() << *reason;
+    if (!has_route(*cuda::open_device(as_test_card({})), "split-attention")) {
+      GTEST_SKIP() << "a sidecar needs split-attention";
+    }
   }
 };
 

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/attention/attention.h"
 #include "backends/cuda/card.h"
+#include "backends/cuda/installation.h"
 #include "backends/cuda/ops.h"
 #include "backends/cuda/program.h"
 #include "backends/cuda/projection/matrix.h"
@@ -135,16 +136,23 @@ struct MemoryUse {
   MemoryUse() { check(cudaMemGetInfo(&free, &total), "query the GPU's memory"); }
 };
 
+cudaDeviceProp properties() {
+  cudaDeviceProp found;
+  check(cudaGetDeviceProperties(&found, 0), "query the GPU");
+  return found;
+}
+
+int driver_version() {
+  int version = 0;
+  return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
+}
+
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(const DeviceOptions& options)
-      : card_(probe_card()), routes_(card_, options) {}
+      : card_(limited(probe_card(), options)), routes_(card_, options) {}
 
-  std::string name() const override {
-    cudaDeviceProp properties;
-    check(cudaGetDeviceProperties(&properties, 0), "query the GPU");
-    return properties.name;
-  }
+  std::string name() const override { return properties().name; }
   std::vector<RouteInfo> routes() const override { return routes_.list(); }
   int preferred_rows() const override { return routes_.admits(Route::kPrefillGemm) ? 4096 : 512; }
 
@@ -183,16 +191,26 @@ class CudaDevice final : public Device {
 }  // namespace
 
 std::optional<std::string> why_unavailable() {
-  int driver = 0;
-  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
-    return "no NVIDIA driver was found";
-  }
+  if (driver_version() == 0) return "no NVIDIA driver was found";
   try {
     probe_card();
     return std::nullopt;
   } catch (const Error& error) {
     return error.what();
   }
+}
+
+Installation survey() {
+  Installation found{.toolkit = CUDART_VERSION,
+                     .architectures = LOCKSTEP_ARCHITECTURES,
+                     .driver = driver_version(),
+                     .obstacle = why_unavailable()};
+  int count = 0;
+  if (cudaGetDeviceCount(&count) != cudaSuccess || count == 0) return found;
+  const cudaDeviceProp gpu = properties();
+  found.gpu = {gpu.name, 10 * gpu.major + gpu.minor, gpu.totalGlobalMem,
+               found.obstacle ? Card{} : probe_card()};
+  return found;
 }
 
 std::unique_ptr<Device> open_device(const DeviceOptions& options) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backends/cuda/card.h"
 #include "ops/routes.h"
 
 namespace lockstep::cuda {
@@ -17,10 +18,14 @@ struct Entry {
 };
 
 constexpr bool any_card(const Card& /*card*/) { return true; }
-constexpr bool hopper(const Card& card) { return card.hopper; }
-template <int kArchitecture>
-constexpr bool from(const Card& card) {
-  return card.architecture >= kArchitecture;
+constexpr bool ampere(const Card& card) {
+  return card.architecture >= 800 && card.shared_bytes >= kAmpereSharedBytes;
+}
+// Later cards keep dependent launches, but not wgmma.
+constexpr bool from_sm_90(const Card& card) { return card.architecture >= 900; }
+// Prompts' projections run on pairs of multiprocessors.
+constexpr bool hopper(const Card& card) {
+  return card.hopper && card.shared_bytes >= kHopperSharedBytes && card.multiprocessors >= 2;
 }
 
 bool any_shape(const Problem& /*problem*/) { return true; }
@@ -28,6 +33,10 @@ bool any_shape(const Problem& /*problem*/) { return true; }
 bool has_27b_columns(const Problem& problem) {
   const int64_t columns = std::get<TensorInfo>(problem).columns;
   return columns == 5120 || columns == 6144 || columns == 17408;
+}
+
+bool has_whole_groups(const Problem& problem) {
+  return std::get<TensorInfo>(problem).columns % 128 == 0;
 }
 
 bool has_tiled_heads(const Problem& problem) {
@@ -49,27 +58,29 @@ constexpr std::array kTable{
     Entry{Route::kByteGemm, "byte-gemm", "the same, for --prefill-activations 8", hopper,
           any_shape},
     Entry{Route::kWarpGemm, "warp-gemm",
-          "projections with mma.sync, where tensor-gemm is not (sm_80)", from<800>, any_shape},
+          "projections with mma.sync, where tensor-gemm is not (sm_80)", ampere, any_shape},
     Entry{Route::kGroupedGemm, "grouped-gemm",
-          "each expert's rows as one product, with mma.sync (sm_80)", from<800>, any_shape},
+          "each expert's rows as one product, with mma.sync (sm_80)", ampere, has_whole_groups},
     Entry{Route::kFusedRotation, "fused-rotation",
-          "the input of MQ4 weights is rotated by the kernel that makes it (sm_80)", from<800>,
+          "the input of MQ4 weights is rotated by the kernel that makes it (sm_80)", ampere,
           any_shape},
     Entry{Route::kFusedGdn, "fused-gdn", "a Gated DeltaNet layer's core in one kernel (sm_80)",
-          from<800>, any_shape},
+          ampere, any_shape},
     Entry{Route::kChunkedGdn, "chunked-gdn",
-          "a prompt's Gated DeltaNet in chunks, on tensor cores (sm_80)", from<800>, any_shape},
+          "a prompt's Gated DeltaNet in chunks, on tensor cores (sm_80)", ampere, any_shape},
+    Entry{Route::kFusedStreams, "fused-streams",
+          "a reply's hyper-connections, from weights held in registers (sm_80)", ampere, any_shape},
     Entry{Route::kSplitAttention, "split-attention",
-          "attention split over the keys, on tensor cores (sm_80)", from<800>, has_tiled_heads},
+          "attention split over the keys, on tensor cores (sm_80)", ampere, has_tiled_heads},
     Entry{Route::kFlashAttention, "flash-attention", "a prompt's attention, with wgmma (sm_90a)",
           hopper, has_tiled_heads},
     Entry{Route::kSparseAttention, "sparse-attention",
-          "attention to the blocks that an indexer picks, on tensor cores (sm_80)", from<800>,
+          "attention to the blocks that an indexer picks, on tensor cores (sm_80)", ampere,
           has_tiled_heads},
     Entry{Route::kBlockAttention, "block-attention",
-          "a block drafter's attention, on tensor cores (sm_80)", from<800>, has_drafter_heads},
-    Entry{Route::kOverlap, "overlap", "a kernel starts before the last one ends (sm_90)", from<900>,
-          any_shape},
+          "a block drafter's attention, on tensor cores (sm_80)", ampere, has_drafter_heads},
+    Entry{Route::kOverlap, "overlap", "a kernel starts before the last one ends (sm_90)",
+          from_sm_90, any_shape},
     Entry{Route::kGraphs, "graphs", "a step is replayed as one CUDA graph", any_card, any_shape},
 };
 

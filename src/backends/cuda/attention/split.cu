@@ -12,6 +12,7 @@
 
 #include "backends/cuda/attention/attention.h"
 #include "backends/cuda/attention/walker.cuh"
+#include "backends/cuda/card.h"
 #include "backends/cuda/rotation/basis.cuh"
 
 namespace lockstep::cuda {
@@ -239,6 +240,7 @@ class SplitAttention final : public Layer {
   template <Lanes kLanes>
   void walk(const LayerView& layer, const Partials& partials, const Division& division,
             int blocks) {
+    static_assert(sizeof(typename Walker<Page, kLanes>::Shared) <= kAmpereSharedBytes);
     context_.launch(walk_segments<Page, kLanes>,
                     {dim3(layer.shape.kv_heads * teams_.per_kv_head, blocks), dim3(kWalkerThreads),
                      int(sizeof(typename Walker<Page, kLanes>::Shared))},

@@ -8,6 +8,7 @@
 #include <bit>
 
 #include "backends/cuda/attention/head.cuh"
+#include "backends/cuda/card.h"
 #include "backends/cuda/drafter/rings.cuh"
 #include "backends/cuda/drafter/warp_attention.cuh"
 #include "backends/cuda/overlap.cuh"
@@ -32,7 +33,7 @@ union Shared {
   Entry stages[kBuffers][kStageKeys];  // the last starts with the own keys, then the queries
   Gathered gathered[kRuns][kQueries];
 };
-static_assert(sizeof(Shared) <= 99 << 10, "sm_86 and sm_89 give a block no more");
+static_assert(sizeof(Shared) <= kAmpereSharedBytes);
 
 constexpr int segments_for(int keys) {
   return std::clamp(divide_up(keys, kSegmentStages * kStageKeys), 1, int{kMostSegments});

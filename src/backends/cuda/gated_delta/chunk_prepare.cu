@@ -3,6 +3,7 @@
 //   activate   a warp for eight rows     convolution, SiLU, and the norms of q and k
 //   correlate  a warp for 16 rows        K K^T and Q K^T, which the value heads share
 //   solve      a thread for a column     T and P
+#include "backends/cuda/card.h"
 #include "backends/cuda/gated_delta/chunk.cuh"
 #include "backends/cuda/overlap.cuh"
 
@@ -16,6 +17,7 @@ struct Shared {
   alignas(16) float products[2][kChunkRows][kChunkRows + 8];  // of kQ and kK, with the keys
   float2 gates[kWarps][kChunkRows];                           // decay and beta
 };
+static_assert(sizeof(Shared) <= kAmpereSharedBytes);
 
 __device__ int lane_index() { return threadIdx.x % kWarpSize; }
 __device__ int warp_index() { return threadIdx.x / kWarpSize; }

@@ -1,6 +1,7 @@
 // Carries the state through a run of chunks. Values do not act on one another, so a warp takes a
 // strip of 16, and works on the transposes of S, U and O. Each result then lies in its registers
 // as the next product's first operand, and warps share only what they read.
+#include "backends/cuda/card.h"
 #include "backends/cuda/gated_delta/chunk.cuh"
 #include "backends/cuda/overlap.cuh"
 
@@ -271,6 +272,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 void launch_scan(Context& context, const Layer& layer, const Pass& pass) {
+  static_assert(2 * sizeof(Stage) <= kAmpereSharedBytes);
   const Grid grid{dim3(kStrips / kWarps, layer.shape.value_heads, pass.run_count), dim3(kThreads),
                   2 * sizeof(Stage)};
   context.launch(scan_kernel, grid, layer, pass);

@@ -2,6 +2,7 @@
 // of the stream GEMM, whose cuts they keep.
 #include <algorithm>
 
+#include "backends/cuda/card.h"
 #include "backends/cuda/projection/gemm_epilogues.cuh"
 #include "backends/cuda/projection/gemm_partials.cuh"
 #include "backends/cuda/projection/multiplier.h"
@@ -18,6 +19,7 @@ struct WarpMemory {
   char ring[kWarpRingBytes];
   float token_scales[kMostWarpTokens];
 };
+static_assert(sizeof(WarpMemory) <= kAmpereSharedBytes);
 
 #if __CUDA_ARCH__ >= 800
 // The pipeline's first barrier makes them visible.
