@@ -38,6 +38,7 @@ lockstep_module(ops PUBLIC lockstep_formats)
 lockstep_module(backends/cpu PUBLIC lockstep_ops PRIVATE PkgConfig::hwy)
 add_subdirectory(src/sidecar)
 add_subdirectory(src/backends/cuda)
+lockstep_module(doctor PUBLIC lockstep_cuda PRIVATE lockstep_cpu)
 lockstep_module(models PUBLIC lockstep_ops)
 lockstep_module(engine PUBLIC lockstep_models PRIVATE OpenSSL::Crypto)
 lockstep_module(convert PUBLIC lockstep_models lockstep_text)
@@ -52,7 +53,7 @@ lockstep_sources(cli_sources src/cli)
 add_executable(lockstep ${cli_sources})
 target_compile_definitions(lockstep PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep PRIVATE lockstep_tasks lockstep_convert lockstep_hub lockstep_cpu
-                      lockstep_cuda CLI11::CLI11 CURL::libcurl tomlplusplus::tomlplusplus
+                      lockstep_doctor CLI11::CLI11 CURL::libcurl tomlplusplus::tomlplusplus
                       PkgConfig::edit)
 include(cmake/install.cmake)
 

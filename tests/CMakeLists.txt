@@ -25,6 +25,7 @@ lockstep_test(formats lockstep_formats nlohmann_json::nlohmann_json)
 lockstep_test(text lockstep_text)
 lockstep_test(grammar lockstep_grammar)
 lockstep_test(ops test_support)
+lockstep_test(doctor lockstep_doctor test_support)
 lockstep_test(engine lockstep_engine lockstep_text test_support nlohmann_json::nlohmann_json)
 lockstep_test(chat lockstep_chat lockstep_cpu)
 lockstep_test(server lockstep_server lockstep_cpu CURL::libcurl)
@@ -54,7 +55,7 @@ if(LOCKSTEP_SANITIZE)
   set_property(
     SOURCE ${watched} ${PROJECT_SOURCE_DIR}/src/models/model.cc
            ${PROJECT_SOURCE_DIR}/src/models/layer.cc ${PROJECT_SOURCE_DIR}/src/models/mtp.cc
-           ${PROJECT_SOURCE_DIR}/src/models/dflash.cc
+           ${PROJECT_SOURCE_DIR}/src/models/dflash.cc ${PROJECT_SOURCE_DIR}/src/models/stream_stack.cc
            ${PROJECT_SOURCE_DIR}/src/base/thread_pool.cc engine/traffic_test.cc
            engine/cache_traffic_test.cc
     DIRECTORY ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR}

@@ -44,8 +44,10 @@ void add_flag(CLI::App& app, const Setting& setting) {
 void add_verb(CLI::App& program, const Verb& verb) {
   CLI::App& app = *program.add_subcommand(std::string(verb.name), std::string(verb.summary));
   app.group("Verbs");
-  app.add_option("MODEL", "A GGUF file, a Hugging Face folder, owner/repo or owner/repo:QUANT")
-      ->required(verb.bit != kEitherBench);
+  if (verb.bit != kDoctor) {
+    app.add_option("MODEL", "A GGUF file, a Hugging Face folder, owner/repo or owner/repo:QUANT")
+        ->required(verb.bit != kEitherBench);
+  }
   if (!verb.text_argument.empty()) {
     app.add_option(std::string(verb.text_argument), "Or give --prompt-file, or standard input");
   }
@@ -127,7 +129,7 @@ Settings gather_settings(const CLI::App& app, const Verb& verb) {
   }
   check_cache_flags(app, verb, settings.cache);
   check_draft_rows(settings.draft);
-  settings.model = given(app, "MODEL").value_or("");
+  if (verb.bit != kDoctor) settings.model = given(app, "MODEL").value_or("");
   if (!verb.text_argument.empty()) settings.text = given(app, verb.text_argument);
   if (verb.bit == kQuantize) settings.output = given(app, "OUTPUT").value_or("");
   return settings;
@@ -173,6 +175,7 @@ std::optional<ComparePlan> gather_comparison(const CLI::App& app, const Settings
   }
   if (!compares) return std::nullopt;
   if (!settings.bench.url.empty()) fail_usage("--compare has no meaning with --url");
+  if (settings.bench.trace_file) fail_usage("--trace has no meaning with --compare");
   for (const std::string_view word : further) {
     if (word == "--json" || word == "--compare") fail_usage("{} belongs before the --", word);
   }

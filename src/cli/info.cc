@@ -6,6 +6,7 @@
 #include "cli/reports.h"
 #include "cli/terminal.h"
 #include "cli/verbs.h"
+#include "formats/ngram_table.h"
 
 namespace lockstep::cli {
 namespace {
@@ -31,7 +32,7 @@ std::vector<WidenedGroup> group_widened(const Checkpoint& checkpoint) {
   std::vector<WidenedGroup> groups;
   for (const auto& [name, tensor] : checkpoint.tensors()) {
     const TypeTraits* from = tensor.widened_from;
-    if (from == nullptr) continue;
+    if (from == nullptr || is_ngram_table(name)) continue;
     auto group = std::ranges::find_if(groups, [from, to = tensor.type](const WidenedGroup& each) {
       return each.from->type == from->type && each.to == to;
     });
@@ -58,14 +59,37 @@ std::string format_count(int64_t count) {
   return value >= 1e6 ? fmt::format("{:.1f} M", value / 1e6) : std::to_string(count);
 }
 
+Table fit_table(const InfoReport& report) {
+  const MemoryFit& fit = report.fit;
+  const auto need = [&](int context, size_t bytes) {
+    return fmt::format("a context of {} takes {}, and {} is available on {}", context,
+                       format_bytes(bytes), format_bytes(fit.available_bytes), report.device);
+  };
+  if (!report.plan) {
+    return {{"fits", "no: " + need(fit.context, fit.needed_bytes)}, {"advice", fit.advice}};
+  }
+  const bool whole = fit.longest_context == report.config.context;
+  return {
+      {"fits", "yes: " + need(report.plan->capacity.context, report.plan->total_bytes())},
+      {"context", fmt::format("up to {}, {}", fit.longest_context,
+                              whole ? "all that the model was made for" : "for lack of memory")}};
+}
+
+std::string feed_forward_text(const ModelConfig& config) {
+  const ExpertsShape& experts = config.experts;
+  if (experts.count == 0) return fmt::format("feed-forward {}", config.feed_forward_width);
+  return fmt::format("{} of {} experts of {}, and a shared one of {}", experts.used, experts.count,
+                     experts.hidden, experts.shared_hidden);
+}
+
 Table architecture_table(const InfoReport& report) {
   const ModelConfig& config = report.config;
   Table table{
       {"architecture",
        fmt::format("{}, {} parameters, made for a context of {}", config.architecture,
                    format_count(report.parameters), config.context)},
-      {"layers", fmt::format("{}, width {}, feed-forward {}", config.layers.size(), config.width,
-                             config.feed_forward_width)},
+      {"layers", fmt::format("{}, width {}, {}", config.layers.size(), config.width,
+                             feed_forward_text(config))},
       {"vocabulary",
        fmt::format("{}, {} embedding", config.vocabulary, config.tied ? "tied" : "untied")},
       {"attention", fmt::format("layers: {}, with {} query and {} KV heads of {}",
@@ -102,7 +126,7 @@ void print_widened(const std::vector<WidenedGroup>& groups) {
 }
 
 void print_report(const InfoReport& report) {
-  print_setup(report.setup);
+  if (report.setup) print_section(setup_table(*report.setup), "<<");
   print_section(architecture_table(report), "<<");
 
   Table types{{"type", "tensors", "parameters", "size"}};
@@ -113,7 +137,7 @@ void print_report(const InfoReport& report) {
   print_section(types, "<>>>");
   if (!report.widened.empty()) print_widened(report.widened);
 
-  print_ops("op", report.ops);
+  if (report.setup) print_ops("op", report.ops);
   if (!report.drafter_ops.empty()) print_ops("drafter's op", report.drafter_ops);
 
   Table routes{{"route", "usable", "what it is"}};
@@ -125,29 +149,41 @@ void print_report(const InfoReport& report) {
 
 }  // namespace
 
-// Routes are chosen as the weights are packed, so this loads the model.
+// Whether the model fits follows from its headers, and is said at once. Routes are chosen as the
+// weights are packed, so for those it is loaded.
 Exit info(const Settings& settings) {
   const std::unique_ptr<Device> device = open_device(settings);
   const ModelFiles files(settings);
+  const Checkpoint& checkpoint = *files.checkpoint;
   const EngineOptions options = engine_options(settings, files);
-  const CacheSetup cache = planned_cache(settings, files, *device, options);
-  const LoadedEngine loaded(settings, *device, *files.checkpoint, options);
-  const Model& model = loaded.engine->model();
-
-  InfoReport report{.setup = Setup(settings, files, *device, loaded),
-                    .config = model.config(),
-                    .tensor_types = group_by_type(*files.checkpoint),
-                    .widened = group_widened(*files.checkpoint),
-                    .ops = model.routes(),
+  InfoReport report{.path = files.path.string(),
+                    .file_bytes = files.file_bytes(),
+                    .device = device->name(),
+                    .fit = measure_fit(*device, checkpoint, options),
+                    .config = read_config(checkpoint),
+                    .tensor_types = group_by_type(checkpoint),
+                    .widened = group_widened(checkpoint),
                     .routes = device->routes()};
-  report.setup.cache = cache;
-  if (const Drafter* drafter = loaded.engine->drafter()) report.drafter_ops = drafter->routes();
   for (const TensorGroup& group : report.tensor_types) report.parameters += group.values;
+  CacheSetup cache;
+  if (report.fit.fits()) {
+    report.plan = plan_memory(*device, checkpoint, options);
+    cache = planned_cache(settings, files, *device, options);
+  }
+  if (!settings.json) print_table(fit_table(report), "<<");
+
+  if (report.plan && !settings.plan_only) {
+    const LoadedEngine loaded(settings, *device, checkpoint, options);
+    report.setup.emplace(settings, files, *device, loaded).cache = cache;
+    report.ops = loaded.engine->model().routes();
+    if (const Drafter* drafter = loaded.engine->drafter()) report.drafter_ops = drafter->routes();
+  }
   if (settings.json) {
     print_json(report);
   } else {
     print_report(report);
   }
+  if (!report.plan) fail("the model does not fit: {}", report.fit.advice);
   return Exit::kSuccess;
 }
 

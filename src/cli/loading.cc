@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <system_error>
+#include <utility>
 
 #include "backends/cpu/device.h"
 #include "backends/cuda/device.h"
@@ -10,8 +11,10 @@
 #include "base/letter_case.h"
 #include "base/units.h"
 #include "cli/terminal.h"
+#include "doctor/advice.h"
 #include "formats/json_settings.h"
 #include "formats/model_file.h"
+#include "formats/safetensors.h"
 #include "hub/hub.h"
 #include "models/drafter.h"
 
@@ -96,10 +99,20 @@ DraftOptions draft_options(const Settings::Draft& chosen, const ModelFiles& file
   return draft;
 }
 
+// Once, though a verb may open the device several times.
+void warn_of_old_kernels() {
+  static bool warned = false;
+  if (std::exchange(warned, true)) return;
+  if (const auto advice = doctor::gpu_advice(cuda::survey())) log::warning("{}", *advice);
+}
+
 bool uses_cuda(DeviceKind kind) {
   if (kind == DeviceKind::kCpu) return false;
   const std::optional<std::string> obstacle = cuda::why_unavailable();
-  if (!obstacle) return true;
+  if (!obstacle) {
+    warn_of_old_kernels();
+    return true;
+  }
   if (kind == DeviceKind::kCuda)
     fail("cannot use CUDA: {}; --device cpu runs without it", *obstacle);
   log::debug("not using CUDA: {}", *obstacle);
@@ -155,7 +168,7 @@ std::set<fs::path> files_of(const fs::path& path, const Checkpoint& checkpoint) 
   // An index may name shards in a folder below, or with another extension.
   const fs::path index = folder / "model.safetensors.index.json";
   if (files.contains(index) && !files.contains(folder / "model.safetensors")) {
-    const Metadata shards = section(read_json_settings(index), "weight_map");
+    const Metadata shards = section(read_json_settings(index, kMaxTensorListBytes), "weight_map");
     for (const auto& [tensor, value] : shards.values()) {
       files.insert(folder / fs::path(shards.string(tensor)).lexically_normal());
     }

@@ -13,6 +13,8 @@
 #include "cli/loading.h"
 #include "engine/cache/tier_name.h"
 #include "engine/evaluation/quality.h"
+#include "engine/profile/summary.h"
+#include "engine/memory_fit.h"
 
 namespace lockstep::cli {
 
@@ -114,7 +116,12 @@ struct WidenedGroup {
 };
 
 struct InfoReport {
-  Setup setup;
+  std::string path;
+  size_t file_bytes = 0;
+  std::string device;
+  MemoryFit fit;
+  std::optional<MemoryPlan> plan;  // if the model fits
+  std::optional<Setup> setup;      // if it was loaded
   ModelConfig config;
   int64_t parameters = 0;
   std::vector<TensorGroup> tensor_types;  // as they are loaded
@@ -133,6 +140,7 @@ struct BenchCase {
   int lanes = 1;
 
   const char* kind_name() const { return kind == Kind::kPrefill ? "prefill" : "decode"; }
+  std::string title() const;
 };
 
 // The mean round of a decode case with a drafter.
@@ -151,6 +159,7 @@ struct BenchResult : BenchCase {
   size_t step_bytes = 0;
   double bandwidth_share = 0;
   std::optional<BenchRound> round;
+  std::optional<profile::Summary> profile;
   // Absent where acceptance is forced, since the tokens are not the model's.
   std::optional<std::string> digest;
   std::optional<std::string> lane_0_digest;
@@ -230,7 +239,7 @@ struct EvalReport {
   double seconds = 0;
 };
 
-// The lines that `info`, `bench` and `serve` begin with: each a name and its text.
+// The lines that `info`, `bench` and `serve` share: each a name and its text.
 std::vector<std::vector<std::string>> setup_table(const Setup& setup);
 void print_setup(const Setup& setup);
 void print_text(const BenchReport& report);

@@ -1,7 +1,9 @@
 #include "base/letter_case.h"
+#include "cli/doctor.h"
 #include "cli/json_output.h"
 #include "cli/reports.h"
 #include "cli/terminal.h"
+#include "doctor/advice.h"
 
 namespace lockstep::cli {
 namespace {
@@ -116,7 +118,48 @@ Json sizes_object(const ModelConfig& config) {
                             {"value_heads", config.gated_delta.value_heads},
                             {"head_size", GatedDeltaShape::kHeadSize}};
   }
+  if (const ExpertsShape& experts = config.experts; experts.count > 0) {
+    sizes["experts"] = {{"count", experts.count},
+                        {"used", experts.used},
+                        {"width", experts.hidden},
+                        {"shared_width", experts.shared_hidden}};
+  }
   return sizes;
+}
+
+Json fit_object(const InfoReport& report) {
+  const MemoryFit& fit = report.fit;
+  return {{"fits", fit.fits()},
+          {"context", report.plan ? report.plan->capacity.context : fit.context},
+          {"needed_bytes", report.plan ? report.plan->total_bytes() : fit.needed_bytes},
+          {"available_bytes", fit.available_bytes},
+          {"longest_context", fit.longest_context},
+          {"advice", fit.fits() ? Json() : Json(fit.advice)}};
+}
+
+Json version_or_null(int cuda_version) {
+  return cuda_version > 0 ? Json(doctor::version_name(cuda_version)) : Json();
+}
+
+Json gpu_object(const std::optional<cuda::Gpu>& gpu) {
+  if (!gpu) return nullptr;
+  const auto if_usable = [&](const Json& value) {
+    return gpu->card.architecture > 0 ? value : Json();
+  };
+  return {{"name", gpu->name},
+          {"capability", gpu->capability},
+          {"memory_bytes", gpu->memory_bytes},
+          {"multiprocessors", if_usable(gpu->card.multiprocessors)},
+          {"shared_bytes", if_usable(gpu->card.shared_bytes)},
+          {"kernels", if_usable(kernels_name(gpu->card))}};
+}
+
+Json finding_object(const doctor::Finding& finding) {
+  return {{"name", finding.route},
+          {"result", result_name(finding.result)},
+          {"difference", or_null(finding.difference)},
+          {"tolerance", finding.difference ? Json(finding.tolerance) : Json()},
+          {"detail", finding.detail}};
 }
 
 Json round_object(const BenchResult& result) {
@@ -132,7 +175,34 @@ Json round_object(const BenchResult& result) {
           {"tokens", round.tokens}};
 }
 
-Json result_object(const BenchResult& result, bool forced) {
+Json figures_object(const profile::OpSummary& op, double bandwidth) {
+  return {{"calls", op.calls},
+          {"launches", op.launches},
+          {"ms", op.seconds * 1000},
+          {"gap_ms", op.gap_seconds * 1000},
+          {"bytes", op.bytes},
+          {"flops", op.flops},
+          {"bandwidth_share", or_null(op.bandwidth_share(bandwidth))},
+          {"teraflops", or_null(op.teraflops())}};
+}
+
+Json profile_object(const profile::Summary& step, double bandwidth) {
+  const auto named = [&](const profile::OpSummary& op) {
+    Json object{{"phase", op.phase}, {"op", op.op}, {"shape", op.shape}, {"route", op.route}};
+    object.update(figures_object(op, bandwidth));
+    return object;
+  };
+  return {{"steps", step.steps},
+          {"rows", step.rows},
+          {"ms", step.seconds * 1000},
+          {"host_ms", step.host_seconds() * 1000},
+          {"clock_mhz", or_null(step.megahertz)},
+          {"power_watts", or_null(step.watts)},
+          {"total", figures_object(step.total, bandwidth)},
+          {"ops", array_of(step.ops, named)}};
+}
+
+Json result_object(const BenchResult& result, bool forced, double bandwidth) {
   return {{"kind", result.kind_name()},
           {"length", result.length},
           {"depth", result.depth},
@@ -146,7 +216,8 @@ Json result_object(const BenchResult& result, bool forced) {
           {"bandwidth_share", result.bandwidth_share},
           {"round", round_object(result)},
           {"digest", or_null(result.digest)},
-          {"lane_0_digest", or_null(result.lane_0_digest)}};
+          {"lane_0_digest", or_null(result.lane_0_digest)},
+          {"profile", result.profile ? profile_object(*result.profile, bandwidth) : Json()}};
 }
 
 Json turn_object(const TurnResult& turn) {
@@ -268,7 +339,12 @@ void print_json(const RunReport& report) {
 }
 
 void print_json(const InfoReport& report) {
-  Json object = setup_object(report.setup);
+  Json object = report.setup ? setup_object(*report.setup)
+                             : Json{{"version", LOCKSTEP_VERSION},
+                                    {"model", report.path},
+                                    {"file_bytes", report.file_bytes},
+                                    {"device", report.device}};
+  object["fit"] = fit_object(report);
   object["architecture"] = report.config.architecture;
   object["parameters"] = report.parameters;
   object["sizes"] = sizes_object(report.config);
@@ -283,12 +359,29 @@ void print_json(const InfoReport& report) {
                 {"tensors", group.tensors}, {"stored_bytes", group.stored_bytes},
                 {"bytes", group.bytes},     {"added_bytes", group.added_bytes()}};
   });
-  object["ops"] = array_of(report.ops, op_object);
-  object["drafter"]["ops"] = array_of(report.drafter_ops, op_object);
+  if (report.setup) {
+    object["ops"] = array_of(report.ops, op_object);
+    object["drafter"]["ops"] = array_of(report.drafter_ops, op_object);
+  }
   object["routes"] = array_of(report.routes, [](const RouteInfo& route) {
     return Json{{"name", route.name}, {"usable", route.usable}, {"summary", route.summary}};
   });
   print_object(object);
+}
+
+void print_json(const DoctorReport& report) {
+  const cuda::Installation& found = report.installation;
+  print_object({{"version", LOCKSTEP_VERSION},
+                {"ok", report.failures.empty()},
+                {"cuda", version_or_null(found.toolkit)},
+                {"architectures", found.architectures},
+                {"driver", version_or_null(found.driver)},
+                {"gpu", gpu_object(found.gpu)},
+                {"gpu_obstacle", or_null(found.obstacle)},
+                {"device", report.device},
+                {"free_bytes", report.free_bytes},
+                {"routes", array_of(report.findings, finding_object)},
+                {"advice", report.advice}});
 }
 
 void print_json(const BenchReport& report) {
@@ -297,7 +390,7 @@ void print_json(const BenchReport& report) {
   const std::optional<int> forced = report.setup.drafter.options.forced;
   object["forced_accepted"] = or_null(forced);
   object["results"] = array_of(report.results, [&](const BenchResult& result) {
-    return result_object(result, forced.has_value());
+    return result_object(result, forced.has_value(), report.bandwidth);
   });
   object["turns"] = array_of(report.turns, turn_object);
   object["schema"] = path_or_null(report.schema_file);

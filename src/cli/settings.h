@@ -39,6 +39,7 @@ struct Settings {
 
   log::Level log_level = log::Level::kInfo;
   bool json = false;
+  bool plan_only = false;
 
   // Zero leaves the choice to the engine.
   DeviceKind device = DeviceKind::kAuto;
@@ -90,6 +91,8 @@ struct Settings {
     std::vector<int> depth{0};
     std::vector<int> lanes{1};
     int repeat = 3;
+    bool profile = false;
+    std::optional<std::string> trace_file;
     std::string url;  // empty to measure the engine itself
     std::string api_key;
     int requests = 1;

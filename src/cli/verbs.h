@@ -29,6 +29,7 @@ Exit verify(const Settings& settings);
 Exit eval(const Settings& settings);
 Exit eval_tasks(const Settings& settings);  // what eval() does with --tasks
 Exit quantize(const Settings& settings);
+Exit doctor(const Settings& settings);
 Exit pull(const Settings& settings);
 Exit tokenize(const Settings& settings);
 
@@ -45,6 +46,7 @@ enum VerbBits : unsigned {
   kEval = 1U << 8,  // without --tasks
   kQuantize = 1U << 9,
   kEvalTasks = 1U << 10,
+  kDoctor = 1U << 11,
   kEitherBench = kBench | kBenchUrl,
   kEitherEval = kEval | kEvalTasks,
   kEveryVerb = ~0U,
@@ -62,7 +64,8 @@ inline constexpr Verb kVerbs[] = {
     {"run", kRun, run, "Chat in the terminal, or answer once", "PROMPT"},
     {"serve", kServe, serve, "Answer many clients over HTTP"},
     {"bench", kEitherBench, bench, "Measure prefill and decode, or a server under load"},
-    {"info", kInfo, info, "Describe a model, its memory plan and the route of each op"},
+    {"info", kInfo, info, "Describe a model: whether it fits, its memory plan and its routes"},
+    {"doctor", kDoctor, doctor, "Check the driver, the card and every route"},
     {"verify", kVerify, verify,
      "Check that batching, drafts and the cache change no bit of a reply"},
     {"eval", kEitherEval, eval, "Measure perplexity or score tasks, alone or against a reference"},

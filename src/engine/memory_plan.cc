@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/units.h"
+#include "engine/memory_fit.h"
 #include "models/model.h"
 
 namespace lockstep {
@@ -59,6 +60,10 @@ void check_options(const EngineOptions& options, const ModelConfig& config) {
     fail("the tokenizer has {} tokens, but the model's token table has {} rows", options.tokens,
          config.vocabulary);
   }
+}
+
+int least_context(const EngineOptions& options, const ModelConfig& config) {
+  return options.context > 0 ? options.context : std::min(config.context, kLeastDefaultContext);
 }
 
 class Planner {
@@ -135,6 +140,12 @@ class Planner {
     if (options_.lanes == 1 || longest == 0) return longest;
     const MemoryPlan room = plan(longest);
     return std::min(longest, (room.capacity.pages + room.swap_pages) / 2 * kPageTokens);
+  }
+
+  MemoryFit fit(int context, int most) const {
+    const MemoryPlan wanted = plan_with(context, pages_of(context));
+    return {context, wanted.total_bytes(), budget(), longest_context(most, budget()),
+            within(wanted, budget()) ? "" : advice(context)};
   }
 
   void require(int context) const {
@@ -249,6 +260,14 @@ class Planner {
 
 }  // namespace
 
+MemoryFit measure_fit(const Device& device, const Checkpoint& checkpoint,
+                      const EngineOptions& options) {
+  const ModelConfig config = read_config(checkpoint);
+  check_options(options, config);
+  return Planner(device, checkpoint, options, draft_plans(device, checkpoint, options).back())
+      .fit(least_context(options, config), config.context);
+}
+
 MemoryPlan plan_memory(const Device& device, const Checkpoint& checkpoint,
                        const EngineOptions& options) {
   const ModelConfig config = read_config(checkpoint);
@@ -256,7 +275,7 @@ MemoryPlan plan_memory(const Device& device, const Checkpoint& checkpoint,
   const std::vector<DraftPlan> drafts = draft_plans(device, checkpoint, options);
 
   const bool chosen = options.context > 0;
-  const int least = chosen ? options.context : std::min(config.context, kLeastDefaultContext);
+  const int least = least_context(options, config);
   const auto plan_by = [&](const Planner& planner) {
     return planner.plan(chosen ? least : std::max(least, planner.default_context(config.context)));
   };

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-VERBS = "run", "bench", "info", "verify", "eval", "quantize", "pull", "tokenize"
+VERBS = "run", "bench", "info", "doctor", "verify", "eval", "quantize", "pull", "tokenize"
 
 
 @pytest.fixture
