@@ -2,6 +2,7 @@
 
 #include <cerrno>
 #include <clocale>
+#include <csignal>
 #include <cstdio>
 #include <new>
 
@@ -23,7 +24,17 @@ unsigned char discard_message(EditLine* editor, int /*key*/) {
   return CC_EOF;
 }
 
+void mask_redrawing_signals(int how) {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGCONT);
+  sigaddset(&signals, SIGWINCH);
+  pthread_sigmask(how, &signals, nullptr);
+}
+
 }  // namespace
+
+void LineEditor::reserve_signals() { mask_redrawing_signals(SIG_BLOCK); }
 
 LineEditor::LineEditor() {
   // Replies are UTF-8 whatever the user's locale, so typed text is too.
@@ -42,20 +53,24 @@ LineEditor::LineEditor() {
   el_set(editor_.get(), EL_SIGNAL, 1);
   el_set(editor_.get(), EL_BIND, "^W", "ed-delete-prev-word", nullptr);
   el_set(editor_.get(), EL_BIND, "\033[3~", "ed-delete-next-char", nullptr);
+  el_source(editor_.get(), nullptr);  // first, because its `bind -v` forgets all bindings
   // While a line is edited, Ctrl-C is a key. As a signal it could come between two reads and be
   // missed, or reach another thread after this one has taken it for the end of the input.
-  el_set(editor_.get(), EL_SETTY, "-d", "intr=", nullptr);
+  // `intr=` turns the signal off now, and `-intr` when libedit copies the terminal's keys again.
+  el_set(editor_.get(), EL_SETTY, "-d", "intr=", "-intr", nullptr);
   el_set(editor_.get(), EL_ADDFN, "discard-message", "Discard the message", discard_message);
   el_set(editor_.get(), EL_BIND, "^C", "discard-message", nullptr);
-  el_source(editor_.get(), nullptr);
+  el_set(editor_.get(), EL_BIND, "-a", "^C", "discard-message", nullptr);  // in vi's command mode
 }
 
 std::optional<std::string> LineEditor::read(Interrupts& interrupts) {
   std::string message;
   for (state_ = {.prompt = "> "};; state_.prompt = ". ") {
     int count = 0;
+    mask_redrawing_signals(SIG_UNBLOCK);
     const char* typed = el_gets(editor_.get(), &count);
     const bool discarded = state_.discarded || (count < 0 && errno == EINTR);
+    reserve_signals();
     interrupts.take();  // one that came before this line is not meant for its reply
     if (typed == nullptr) {
       write(Stream::kError, "\n");

@@ -19,6 +19,10 @@ class LineEditor {
     bool discarded = false;
   };
 
+  // Call it before any other thread is started. libedit redraws in its handlers of these signals,
+  // so only the thread that reads may take them.
+  static void reserve_signals();
+
   LineEditor();
 
   // A line that ends in a backslash goes on in the next. Ctrl-C gives an empty message, and the end

@@ -175,6 +175,7 @@ class Session {
 Exit run(const Settings& settings) {
   const std::optional<std::string> prompt = given_text(settings);
   check_combination(settings, prompt);
+  if (!prompt) LineEditor::reserve_signals();
   const Session session(settings);
   if (prompt) return session.answer_once(*prompt);
   session.chat();

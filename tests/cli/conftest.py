@@ -43,9 +43,9 @@ class Terminal:
     def type(self, keys):
         os.write(self.keyboard, keys.encode())
 
-    def prompt(self):
+    def prompt(self, mark=">"):
         """Waits for the editor, which shows its prompt just before it takes over the keys."""
-        shown = self.expect(r"(^|\n)> $")
+        shown = self.expect(rf"(^|\n){re.escape(mark)} $")
         while termios.tcgetattr(self.keyboard)[3] & termios.ICANON:
             assert self.process.poll() is None
         return shown

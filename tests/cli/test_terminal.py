@@ -1,5 +1,6 @@
 import json
 import re
+import termios
 
 import pytest
 
@@ -42,7 +43,7 @@ def test_editing_history_and_continued_lines(chat):
     assert "Zürich 你好\r\n" in chat.say(UP + UP)
     chat.say("/clear")
     chat.type("The password is walrus-4071.\\\r")
-    chat.expect(r"\n\. ")
+    chat.prompt(".")
     assert "The password is walrus-4071." in chat.say("What is the password?")
     chat.type(CTRL_D)
     assert chat.wait() == 0
@@ -76,6 +77,20 @@ def test_ctrl_c_stops_the_reply_and_the_chat_goes_on(terminal, endless):
     assert "tokens" not in chat.prompt()
     chat.type(CTRL_D)
     assert chat.wait() == 0
+
+
+@pytest.mark.parametrize("settings", ["", "bind -v"])
+def test_ctrl_c_is_a_key_only_while_a_message_is_edited(terminal, gguf, tmp_path, settings):
+    (path := tmp_path / "editrc").write_text(f"{settings}\n")
+    chat = terminal("run", gguf, "--context", 64, env={"EDITRC": path})
+
+    def is_a_signal():
+        return termios.tcgetattr(chat.keyboard)[6][termios.VINTR] == CTRL_C.encode()
+
+    for keys in CTRL_C, "never sent" + CTRL_C, CTRL_D:
+        assert "tok/s" not in chat.prompt() and not is_a_signal()
+        chat.type(keys)
+    assert chat.wait() == 0 and is_a_signal()
 
 
 def test_ctrl_c_still_prints_the_json(terminal, endless, tmp_path):
