@@ -146,7 +146,8 @@ __global__ void __launch_bounds__(kMostGatherThreads, kGatherBlocks)
     for (int i = threadIdx.x + blockDim.x; i < pieces; i += blockDim.x) {
       squares += squares_of(part.load(source, i));
     }
-    factor /= sqrtf(block_sum<kMostGatherThreads>(squares) / part.from.width * factor * factor + part.epsilon);
+    factor /= sqrtf(block_sum<kMostGatherThreads>(squares) / part.from.width * factor * factor +
+                    part.epsilon);
   }
   part.store(out, row, threadIdx.x, first, first_gains, factor);
   for (int i = threadIdx.x + blockDim.x; i < pieces; i += blockDim.x) {
