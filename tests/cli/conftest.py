@@ -117,8 +117,9 @@ def lockstep(build):
 def terminal(lockstep):
     opened = []
 
-    def start(*arguments, env=None):
-        opened.append(Terminal(lockstep.command(*arguments), lockstep.environment | (env or {})))
+    def start(*arguments, env=None, under=()):
+        command = [*under, *lockstep.command(*arguments)]
+        opened.append(Terminal(command, lockstep.environment | (env or {})))
         return opened[-1]
 
     yield start

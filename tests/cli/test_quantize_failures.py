@@ -3,14 +3,20 @@
 import json
 import math
 import os
+import pty
+import re
 import resource
 import shutil
 import signal
 import struct
+import subprocess
+import sys
+import termios
 import time
 from pathlib import Path
 
 import pytest
+from support import peak
 
 Q8 = "--quant", "q8_0"
 
@@ -56,10 +62,10 @@ def hollow(folder, tmp_path):
     return make
 
 
-def wait_until_writing(process):
-    """Returns once the program has written a part of its output."""
+def wait_until(process, name, condition):
+    """Returns once the process's file of that name in /proc meets the condition."""
     deadline = time.monotonic() + 60
-    while int(Path(f"/proc/{process.pid}/io").read_text().split()[3]) < 1 << 20:
+    while not condition(Path(f"/proc/{process.pid}/{name}").read_text()):
         assert process.poll() is None and time.monotonic() < deadline
         time.sleep(0.005)
 
@@ -161,7 +167,7 @@ def test_a_late_failure_keeps_the_earlier_file(lockstep, folder_copy, out, mix):
 
 def test_ctrl_c_leaves_nothing(lockstep, hollow, out):
     process = lockstep.start("quantize", hollow(64, 4096), out / "m.gguf", *Q8)
-    wait_until_writing(process)
+    wait_until(process, "io", lambda counts: int(counts.split()[3]) >= 1 << 20)  # bytes written
     assert not (out / "m.gguf").exists()
     process.send_signal(signal.SIGINT)
     assert process.communicate()[0] == b"" and process.returncode == 130
@@ -169,19 +175,25 @@ def test_ctrl_c_leaves_nothing(lockstep, hollow, out):
 
 
 def test_a_file_that_appears_meanwhile_is_kept(lockstep, hollow, out):
-    process = lockstep.start("quantize", hollow(4, 4096), out / "m.gguf", *Q8)
-    wait_until_writing(process)
-    with open(out / "m.gguf", "x") as file:
-        file.write("another's")
-    assert b"File exists" in process.communicate()[1]
+    # A terminal whose output is suspended holds the program at its progress bar.
+    screen, line = pty.openpty()
+    termios.tcflow(line, termios.TCOOFF)
+    command = lockstep.command("quantize", hollow(1, 1024), out / "m.gguf", *Q8)
+    process = subprocess.Popen(command, stderr=line, env=lockstep.environment)
+    wait_until(process, "maps", lambda mapped: "model.safetensors" in mapped)
+    (out / "m.gguf").write_text("another's")
+    termios.tcflow(line, termios.TCOON)
+    os.close(line)
+    with open(screen, "rb") as shown:
+        assert any(b"File exists" in text for text in shown)
+        assert process.wait(60) == 1
     assert [file.read_text() for file in out.iterdir()] == ["another's"]
 
 
 def test_progress_and_memory_that_does_not_grow_with_the_model(terminal, hollow, out):
-    shown = terminal("quantize", hollow(20, 4096), out / "m.gguf", *Q8)  # 640 MiB
-    shown.expect(r"\] +(8[5-9]|9\d)% +quantising")
-    status = Path(f"/proc/{shown.process.pid}/status").read_text()
-    assert int(status.split("VmHWM:")[1].split()[0]) < 350 << 10
-    shown.expect("bits per weight")
+    command = "quantize", hollow(20, 4096), out / "m.gguf", *Q8  # 640 MiB
+    shown = terminal(*command, under=(sys.executable, peak.__file__))
+    assert re.search(r"\] +[1-9]\d*% +quantising", shown.expect("bits per weight"))
+    assert int(shown.expect(r"peak MiB: \d+\r").split()[-1]) < 350
     assert shown.wait() == 0
     (out / "m.gguf").unlink()

@@ -10,6 +10,7 @@ import sys
 import gguf
 import numpy as np
 import pytest
+from support import peak
 from gguf import GGMLQuantizationType as Type
 from safetensors.numpy import load_file, save_file
 from test_checkpoints import (
@@ -368,13 +369,8 @@ def test_memory_does_not_grow_with_the_table(build, edited, tmp_path):
         header = json.dumps({name: record}).encode()
         with (path / "hole.safetensors").open("wb") as file:
             file.truncate(file.write(struct.pack("<Q", len(header)) + header) + size)
-        # A child's peak starts at its parent's, so the parent must be a small process.
-        script = (
-            "import resource as r, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
-            "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
-        )
-        command = [sys.executable, "-c", script, build / "lockstep", *arguments]
-        return int(subprocess.check_output(command, timeout=120).split()[-1]) >> 10
+        command = [sys.executable, peak.__file__, build / "lockstep", *arguments]
+        return int(subprocess.check_output(command, timeout=120).split()[-1])
 
     flags = "--quant", "q8_0", "--threads", "1"
     assert peak_mib(16 << 30, "info", path, *flags, "--device", "cpu", "--context", "256") < 200
