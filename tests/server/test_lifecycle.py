@@ -133,7 +133,8 @@ def test_a_client_that_leaves_frees_its_place(start_server, stream):
         complete(decoding, ENDLESS | {"stream": stream})
         server.wait_until(lambda: server.metrics()["lockstep_generated_tokens_total"] > 0)
     server.wait_for_metrics(lanes_used=0, kv_pages_used=0)
-    assert server.metrics()['lockstep_requests_total{route="/v1/completions",status="499"}'] == 3
+    # A request is counted after its lane is given up.
+    server.wait_for_metrics(**{'requests_total{route="/v1/completions",status="499"}': 3})
     assert fetch(server, "POST", "/v1/completions", SHORT).status == 200
 
 
@@ -171,9 +172,10 @@ def test_more_replies_than_can_ever_be_open_name_their_field(start_server):
 
 def test_a_queued_stream_is_kept_alive(start_server):
     server = start_server("--lanes", 1, "--idle-timeout", 1, *LONG_CONTEXT)
-    with Wire(server) as running, Wire(server) as queued:
-        complete(running, ENDLESS)
+    with ExitStack() as stack:
+        complete(stack.enter_context(Wire(server)), ENDLESS)
         server.wait_for_metrics(lanes_used=1)
+        queued = stack.enter_context(Wire(server))  # only now, or it could be dropped as idle
         stream = queued.send("POST", "/v1/messages", CHAT | {"stream": True}).begin()
         received = b""
         while b"event: ping" not in received.partition(b"message_start")[2]:
@@ -194,6 +196,7 @@ def test_a_signal_lets_open_requests_finish(start_server, number):
         server.wait_for_metrics(queued=2)
 
         server.process.send_signal(number)
+        server.wait_for_log("stopping")
         assert idle.is_closed()
         with pytest.raises(ConnectionRefusedError):
             Wire(server)

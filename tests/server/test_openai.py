@@ -372,7 +372,10 @@ def test_a_waiting_stream_is_kept_alive_and_told_of_a_failure(start_server):
     with Wire(server) as running, connect(server) as client:
         running.send("POST", TEXT, ENDLESS)
         server.wait_for_metrics(lanes_used=1)
-        stream = client.chat.completions.create(model="any name", messages=SUM, stream=True)
+        # It gets the lane as the other is ended, and must not finish before it is ended too.
+        stream = client.chat.completions.create(
+            model="any name", messages=SUM, stream=True, extra_body={"ignore_eos": True}
+        )
         assert next(stream).choices[0].delta.role == "assistant"
         (alive,) = ChatCompletionChunk.model_validate(next(stream).to_dict(), strict=True).choices
         assert (alive.delta.to_dict(), alive.finish_reason) == ({}, None)

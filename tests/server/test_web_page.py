@@ -111,8 +111,8 @@ def test_a_chat_and_its_figures(page, start_server):
     expect(second.locator(".answer")).to_have_text("The capital of France is Paris.")
 
     metrics = server.metrics()
-    share = metrics["lockstep_accepted_tokens_total"] / metrics["lockstep_drafted_tokens_total"]
-    expect(page.locator("#acceptance")).to_have_text(f"{int(100 * share + 0.5)}%")
+    accepted, drafted = (metrics[f"lockstep_{k}_tokens_total"] for k in ("accepted", "drafted"))
+    expect(page.locator("#acceptance")).to_have_text(f"{int(100 * accepted / drafted + 0.5)}%")
     expect(page.locator("#hits")).to_have_text(re.compile("33%|67%"))
     weights = metrics['lockstep_memory_bytes{use="weights"}']
     expect(page.locator("#memory-rows")).to_contain_text(f"Weights{weights / 2**20:.1f} MiB")
