@@ -10,9 +10,9 @@ import sys
 import gguf
 import numpy as np
 import pytest
-from support import peak
 from gguf import GGMLQuantizationType as Type
 from safetensors.numpy import load_file, save_file
+from support import peak
 from test_checkpoints import (
     Probe,
     assert_same_values,
