@@ -18,7 +18,7 @@ using Table = std::vector<std::vector<std::string>>;
 using Result = doctor::Finding::Result;
 
 std::string gpu_text(const cuda::Gpu& gpu) {
-  const std::string text =
+  std::string text =
       fmt::format("{}, sm_{}, {}", gpu.name, gpu.capability, format_bytes(gpu.memory_bytes));
   if (gpu.card.architecture == 0) return text;
   return fmt::format("{}, {} multiprocessors, {} shared in a block, kernels for {}", text,

@@ -43,7 +43,7 @@ TEST(Guards, GiveWgmmaToHopperAlone) {
 }
 
 TEST(Guards, CloseARouteThatTheLimitsLeaveNoRoomFor) {
-  const auto under = [](DeviceOptions options) { return cuda::limited(kH100, options); };
+  const auto under = [](const DeviceOptions& options) { return cuda::limited(kH100, options); };
   EXPECT_EQ(more_routes(under({.shared_bytes = 99 << 10})), more_routes(kRtx5090));
   EXPECT_EQ(more_routes(under({.multiprocessors = 1})), more_routes(kRtx5090));
   EXPECT_THAT(more_routes(under({.shared_bytes = 96 << 10})), ElementsAre("overlap"));

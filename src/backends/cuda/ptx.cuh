@@ -52,26 +52,34 @@ __device__ inline void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// The next three are empty on sm_70, which compiles kernels that it never launches.
+
 // Four 8 x 8 matrices of halves; lane l gives the address of row l % 8 of matrix l / 8.
 __device__ inline void load_matrices(uint32_t (&out)[4], uint32_t address) {
+#if __CUDA_ARCH__ >= 750
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
                : "r"(address)
                : "memory");
+#endif
 }
 
 // The same, with each matrix transposed.
 __device__ inline void load_transposed(uint32_t (&out)[4], uint32_t address) {
+#if __CUDA_ARCH__ >= 750
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
                : "r"(address)
                : "memory");
+#endif
 }
 
 // Of an 8 x 8 matrix of halves, of which lane 4g + t has columns 2t and 2t + 1 of row g.
 __device__ inline uint32_t transpose(uint32_t pair) {
-  uint32_t out;
+  uint32_t out = 0;
+#if __CUDA_ARCH__ >= 750
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(out) : "r"(pair));
+#endif
   return out;
 }
 
