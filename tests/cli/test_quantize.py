@@ -8,7 +8,7 @@ import gguf as gguf_package
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 GGUF_MIXES = "q8_0", "iq4_xs", "q4_k_m", "q6_k"
 COUNT = "Count from 7 to 21."
@@ -184,8 +184,16 @@ def test_a_leading_token_and_a_template_in_the_config(lockstep, quantized, folde
 
 @pytest.mark.parametrize("mix, name", [("iq4_xs", "m.gguf"), ("mq4v2", "m.mq4")])
 def test_calibration_lowers_the_divergence(
-    lockstep, quantized, folder, pocket, tmp_path, mix, name
+    lockstep, quantized, folder_copy, pocket, tmp_path, mix, name
 ):
+    # The same function, with outliers in its activations as large models have. Without any, the
+    # gain is smaller than the measurement's error.
+    folder, weights = folder_copy, load_file(folder_copy / "model.safetensors")
+    for up in (each for each in weights if each.endswith("mlp.up_proj.weight")):
+        weights[up][::64] *= 32
+        weights[up.replace("up_proj", "down_proj")][:, ::64] /= 32
+    save_file(weights, folder / "model.safetensors")
+
     text = (pocket / "reference" / "heldout.txt").read_bytes()
     flags = "--quant", mix, "--calibrate", "-", "--calibrate-tokens", 2048
     report = lockstep.json("quantize", folder, tmp_path / name, *flags, stdin=text[20000:])
@@ -195,7 +203,7 @@ def test_calibration_lowers_the_divergence(
         flags = "--reference", folder, "--context", 256, "--windows", 12
         return lockstep.json("eval", model, *flags, stdin=text)["comparison"]["kl_mean"]["value"]
 
-    assert divergence(tmp_path / name) < divergence(quantized(folder, mix))
+    assert divergence(tmp_path / name) < 0.9 * divergence(quantized(folder, mix))
 
 
 def test_the_report_and_the_same_bytes_on_any_threads(lockstep, quantized, folder, tmp_path):
