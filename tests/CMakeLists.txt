@@ -56,8 +56,8 @@ if(LOCKSTEP_SANITIZE)
     SOURCE ${watched} ${PROJECT_SOURCE_DIR}/src/models/model.cc
            ${PROJECT_SOURCE_DIR}/src/models/layer.cc ${PROJECT_SOURCE_DIR}/src/models/mtp.cc
            ${PROJECT_SOURCE_DIR}/src/models/dflash.cc ${PROJECT_SOURCE_DIR}/src/models/stream_stack.cc
-           ${PROJECT_SOURCE_DIR}/src/base/thread_pool.cc engine/traffic_test.cc
-           engine/cache_traffic_test.cc
+           ${PROJECT_SOURCE_DIR}/src/base/thread_pool.cc ${PROJECT_SOURCE_DIR}/src/base/worker.cc
+           engine/traffic_test.cc engine/cache_traffic_test.cc
     DIRECTORY ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR}
     PROPERTY COMPILE_OPTIONS -fsanitize=${LOCKSTEP_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
   target_link_options(lockstep_base INTERFACE -fsanitize=${LOCKSTEP_SANITIZE})

@@ -95,6 +95,7 @@ struct Engine::Parts {
     retire_finished();
     if (running.empty()) return;
     const Step& step = plan_step();
+    pager.make_writable(step);
     const auto start = std::chrono::steady_clock::now();
     totals.last_step = round.run(step);
     pacer.note_step(

@@ -2,8 +2,10 @@
 
 #include <cstdint>
 #include <functional>
+#include <utility>
 #include <vector>
 
+#include "base/worker.h"
 #include "engine/pool.h"
 
 namespace lockstep {
@@ -11,7 +13,8 @@ namespace lockstep {
 // The KV pages on the device. Sequences may share one, and the prefix cache may keep it too.
 //
 // available() counts as if nothing were shared or kept. That many can always be taken, since the
-// cache gives up on demand what no sequence holds.
+// cache gives up on demand what no sequence holds. It may then still be copying the page, so
+// await_reader() comes before any write.
 class PagePool {
  public:
   explicit PagePool(int count) : free_(count), pages_(count) {}
@@ -23,14 +26,12 @@ class PagePool {
 
   // It must bring free() up to the count that it is given.
   void on_shortage(std::function<void(int)> reclaim) { reclaim_ = std::move(reclaim); }
-  // So that the cache gives up many pages at once, and not one by one.
-  void make_room(int count) {
-    if (count > free()) reclaim_(count);
-  }
+  void await_reader(int32_t page) { settle(pages_[page].reader); }
 
-  // For sequences.
-  int32_t take() {
-    make_room(1);
+  // For sequences. `wanted` counts this page and those that follow at once, so that the cache gives
+  // them up together.
+  int32_t take(int wanted = 1) {
+    if (free_.empty()) reclaim_(wanted);
     const int32_t page = free_.take();
     pages_[page].holders = 1;
     ++holds_;
@@ -62,7 +63,8 @@ class PagePool {
     ++idle_;
     return page;
   }
-  void forget(int32_t page) {
+  void forget(int32_t page, Pending reader) {
+    pages_[page].reader = std::move(reader);
     pages_[page].kept = false;
     if (!is_idle(page)) return;
     --idle_;
@@ -73,6 +75,7 @@ class PagePool {
   struct Page {
     int holders = 0;
     bool kept = false;
+    Pending reader;
   };
 
   Pool free_;

@@ -72,6 +72,14 @@ void Pager::lend(std::span<Sequence> running, int reach) {
   }
 }
 
+void Pager::make_writable(const Step& step) {
+  for (const Lane& lane : step.lanes) {
+    for (const int32_t page : lane.pages.subspan(lane.position / kPageTokens)) {
+      pool_.await_reader(page);
+    }
+  }
+}
+
 void Pager::release(Sequence& sequence) {
   for (const int32_t page : sequence.pages) pool_.give_back(page);
   for (const int32_t page : sequence.swapped) swap_.give_back(page);
@@ -117,11 +125,11 @@ void Pager::swap_out(Sequence& sequence) {
 }
 
 void Pager::fill(Sequence& sequence) {
-  pool_.make_room(pages_missing(sequence));
   while (pages_missing(sequence) > 0) {
-    sequence.pages.push_back(pool_.take());
+    sequence.pages.push_back(pool_.take(pages_missing(sequence)));
     if (sequence.swapped.empty()) continue;
     if (last_page_written(sequence)) {
+      pool_.await_reader(sequence.pages.back());
       cache_.restore_page(sequence.pages.back(), bytes_of(sequence.swapped.back()));
     }
     swap_.give_back(sequence.swapped.back());

@@ -50,6 +50,8 @@ class Pager {
   // After the newcomers: lends a page to each sequence whose own do not cover `reach` more
   // positions, where there is one to spare. provide() takes the loans back.
   void lend(std::span<Sequence> running, int reach);
+  // Waits until the prefix cache has copied what lay in the pages that the step writes.
+  void make_writable(const Step& step);
   void release(Sequence& sequence);
 
   PagePool& pool() { return pool_; }

@@ -1,10 +1,8 @@
 // What the prefix cache saves, and what it gives up first.
 #include <sys/resource.h>
 
-#include <atomic>
 #include <csignal>
 #include <fstream>
-#include <thread>
 
 #include "engine/cache/stops.h"
 #include "engine/cache_support.h"
@@ -148,63 +146,6 @@ TEST_P(CacheTest, AnIdleEngineMovesCheckpointsToTheHostAheadOfNeed) {
   EXPECT_EQ(on_host, 2 * sizes().cache.checkpoint_bytes);
   report(engine, fresh(70));
   EXPECT_EQ(engine.stats().cache.bytes[1], on_host);
-}
-
-// Notes the threads that copy out of the cache's cells.
-struct CellWatcher : WrappedDevice {
-  struct Cells : Store {
-    Region region() const override { return inner->region(); }
-    void copy(std::span<std::byte> to, std::span<const std::byte> from) override {
-      if (from.data() >= region().data() && from.data() < region().data() + region().size()) {
-        ++(std::this_thread::get_id() == watcher->thread ? watcher->here : watcher->elsewhere);
-      }
-      inner->copy(to, from);
-    }
-
-    std::unique_ptr<Store> inner;
-    CellWatcher* watcher = nullptr;
-  };
-  struct Watched : WrappedBackend {
-    using WrappedBackend::WrappedBackend;
-    std::unique_ptr<Store> make_store(size_t bytes) override {
-      auto cells = std::make_unique<Cells>();
-      cells->inner = WrappedBackend::make_store(bytes);
-      cells->watcher = watcher;
-      return cells;
-    }
-
-    CellWatcher* watcher = nullptr;
-  };
-
-  using WrappedDevice::WrappedDevice;
-  std::unique_ptr<Backend> open(const Capacity& capacity) override {
-    auto backend = std::make_unique<Watched>(WrappedDevice::open(capacity));
-    backend->watcher = this;
-    return backend;
-  }
-
-  std::thread::id thread = std::this_thread::get_id();
-  std::atomic<int> here = 0, elsewhere = 0;
-};
-
-TEST_P(CacheTest, ABusyEngineLeavesTheCopiesToTheHostToAnotherThread) {
-  CellWatcher watcher(device());
-  EngineOptions options = with_cells(4);
-  options.cache.host_bytes = 1 << 28;
-  Engine engine(watcher, model, options);
-  Request request = asking(fresh(10 * kPageTokens + 1));
-  for (int page = 1; page <= 10; ++page) request.cache.anchors.push_back(page * kPageTokens + 1);
-  complete(engine, request);
-  EXPECT_EQ(watcher.here, 0);
-  EXPECT_GE(watcher.elsewhere, 6);
-
-  Engine plain(device(), model, {.context = 1024});
-  for (int page = 10; page > 0; --page) {
-    const Request shorter = asking(edited(request.prompt, page * kPageTokens + 1, {}));
-    const auto warm = complete(engine, shorter);
-    EXPECT_EQ(warm->cache.reused, page * kPageTokens);
-    EXPECT_TRUE(warm->reply == complete(plain, shorter)->reply);
-  }
 }
 
 TEST_P(CacheTest, ACancelledPromptKeepsWhatWasRead) {

@@ -7,7 +7,7 @@ namespace lockstep::cache {
 namespace {
 
 constexpr size_t kMostBacklog = size_t{256} << 20;
-constexpr size_t kIdleSlice = size_t{32} << 20;
+constexpr size_t kSlice = size_t{32} << 20;
 // An idle engine waits this long for the disk before it looks for requests again.
 constexpr std::chrono::milliseconds kPatience{2};
 
@@ -85,8 +85,9 @@ void Archive::write_some(bool idle) {
   size_t copied = 0;
   for (const Item& item : unwritten(node)) {
     if (!item.copies().in_memory()) break;
-    if (copied > (idle ? kIdleSlice : 0)) return;
-    disk_.write(entry_of(item), tiers_.copy_of(item));
+    if (copied > kSlice) return;
+    auto [contents, filling] = tiers_.copy_of(item);
+    disk_.write(entry_of(item), std::move(contents), std::move(filling));
     item.copies().disk = true;
     used_ += cost_of(item.part);
     copied += cost_of(item.part);

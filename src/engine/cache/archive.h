@@ -25,7 +25,7 @@ class Archive {
   // The node's checkpoint is to be written, if it is still an anchor when its turn comes.
   void offer(Node& node);
   bool has_offers() const { return !offers_.empty(); }
-  // Copies one entry for the disk's thread; with `idle`, many, and waits a little if it must.
+  // Hands some entries to the disk's thread. With `idle` it waits a little if that is behind.
   void write_some(bool idle);
 
   // Starts to read an entry, unless that has begun.

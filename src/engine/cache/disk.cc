@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <condition_variable>
-#include <deque>
 #include <mutex>
 #include <set>
-#include <thread>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -59,24 +57,6 @@ void make_private_folder(const fs::path& folder) {
 }  // namespace
 
 struct Disk::Parts {
-  void post(auto work) {
-    const std::lock_guard lock(mutex);
-    jobs.emplace_back(std::move(work));
-    changed.notify_all();
-  }
-
-  void run(const std::stop_token& stop) {
-    std::unique_lock lock(mutex);
-    while (changed.wait(lock, stop, [&] { return !jobs.empty(); })) {
-      std::packaged_task<void()> job = std::move(jobs.front());
-      jobs.pop_front();
-      lock.unlock();
-      job();
-      job = {};
-      lock.lock();
-    }
-  }
-
   void note_written(const Entry& entry, std::error_code error) {
     const std::lock_guard lock(mutex);
     backlog -= entry.bytes;
@@ -96,13 +76,12 @@ struct Disk::Parts {
   size_t foreign_bytes = 0;
 
   std::mutex mutex;  // guards what follows
-  std::condition_variable_any changed;
-  std::deque<std::packaged_task<void()>> jobs;
+  std::condition_variable changed;
   size_t backlog = 0;
   std::vector<EntryName> failures;
   std::set<std::error_code> logged;
 
-  std::jthread thread;
+  Worker worker;
 };
 
 Disk::Disk(const fs::path& folder, std::string_view identity, size_t budget)
@@ -129,7 +108,6 @@ Disk::Disk(const fs::path& folder, std::string_view identity, size_t budget)
   }
   std::ranges::sort(parts.foreign, std::greater(), &Listed::written);
   for (const Listed& file : parts.foreign) parts.foreign_bytes += round_up(file.bytes, kBlockBytes);
-  parts.thread = std::jthread([&parts](const std::stop_token& stop) { parts.run(stop); });
 }
 
 Disk::~Disk() = default;
@@ -142,33 +120,36 @@ void Disk::make_room(size_t own) {
   Parts& parts = *parts_;
   while (!parts.foreign.empty() && parts.foreign_bytes + own > parts.budget) {
     parts.foreign_bytes -= round_up(parts.foreign.back().bytes, kBlockBytes);
-    parts.post([path = std::move(parts.foreign.back().path)] { remove_file(path); });
+    parts.worker.post([path = std::move(parts.foreign.back().path)] { remove_file(path); });
     parts.foreign.pop_back();
   }
 }
 
-void Disk::write(Entry entry, Bytes contents) {
+void Disk::write(Entry entry, Bytes contents, Pending filling) {
   Parts& parts = *parts_;
   {
     const std::lock_guard lock(parts.mutex);
     parts.backlog += entry.bytes;
   }
-  parts.post([&parts, entry = std::move(entry), contents = std::move(contents)] {
+  parts.worker.post([&parts, entry = std::move(entry), contents = std::move(contents),
+                     filling = std::move(filling)] {
+    try {
+      filling.get();
+    } catch (const std::exception&) {
+      return parts.note_written(entry, std::make_error_code(std::errc::io_error));
+    }
     parts.note_written(entry, write_entry(parts.folder, parts.identity, entry, contents.get()));
   });
 }
 
 std::future<Bytes> Disk::read(Entry entry) {
-  std::packaged_task<Bytes()> task([&parts = *parts_, entry = std::move(entry)] {
+  return parts_->worker.post([&parts = *parts_, entry = std::move(entry)] {
     return read_entry(parts.folder, parts.identity, entry);
   });
-  std::future<Bytes> contents = task.get_future();
-  parts_->post(std::move(task));
-  return contents;
 }
 
 void Disk::remove(const EntryName& name) {
-  parts_->post([path = parts_->folder / file_name(name)] { remove_file(path); });
+  parts_->worker.post([path = parts_->folder / file_name(name)] { remove_file(path); });
 }
 
 std::vector<EntryName> Disk::take_failures() {

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/worker.h"
 #include "engine/cache/entry_file.h"
 
 namespace lockstep::cache {
@@ -31,7 +32,8 @@ class Disk {
   // one's.
   void make_room(size_t own);
 
-  void write(Entry entry, Bytes contents);
+  // Once the job that fills the contents is done.
+  void write(Entry entry, Bytes contents, Pending filling);
   // Null unless the file is whole and is just this entry.
   std::future<Bytes> read(Entry entry);
   void remove(const EntryName& name);

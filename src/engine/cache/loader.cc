@@ -5,9 +5,9 @@
 namespace lockstep::cache {
 namespace {
 
-// What is copied to the device between two steps, and what is read ahead of that.
+// What is copied to the device between two steps. The disk reads as much again meanwhile.
 constexpr size_t kSliceBytes = size_t{128} << 20;
-// It lies outside every budget meanwhile, so it is at most this share of the pool.
+// Both lie outside every budget, so a slice is at most this share of the pool.
 constexpr int kSliceShare = 8;
 
 }  // namespace
@@ -44,7 +44,7 @@ bool Loader::load_pages(std::span<Node* const> path, bool idle) {
   std::ranges::copy_if(path, std::back_inserter(missing),
                        [](Node* node) { return !node->page().on_device(); });
   const auto slice = std::span(missing).first(std::min(slice_pages_, missing.size()));
-  for (Node* node : slice) {
+  for (Node* node : std::span(missing).first(std::min(2 * slice_pages_, missing.size()))) {
     if (!node->page().host) archive_->request({node, kPage});
   }
   std::vector<Bytes> contents;

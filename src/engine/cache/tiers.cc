@@ -6,8 +6,10 @@
 namespace lockstep::cache {
 namespace {
 
-// A survey walks the whole tree, so one frees at least this share of the pool.
-constexpr int kLeastFreedShare = 256;
+// A shortage frees this share of the pool beyond what is missing, up to so many pages. That saves
+// surveys, which walk the whole tree, and the next prompt starts in pages whose copies are done.
+constexpr int kSpareShare = 16;
+constexpr int kMostSparePages = 128;
 // What a turn of a conversation takes.
 constexpr int kSpareCells = 3;
 
@@ -21,13 +23,14 @@ Tiers::Tiers(const MemoryPlan& plan, Tree& tree, PagePool& pool, Round& round)
       tree_(tree),
       pool_(pool),
       round_(round),
-      store_(round.make_store(plan.cache.bytes())),
-      cells_(plan.cache.cells) {
-  pool.on_shortage([this](int count) { free_pages(count); });
+      store_(round.make_store(plan.cache.bytes())) {
+  for (int32_t index = 0; index < plan_.cells; ++index) free_cells_.push_back({index, {}});
+  const int spare = std::min(pool.size() / kSpareShare, kMostSparePages);
+  pool.on_shortage([this, spare](int count) { free_pages(count + spare); });
 }
 
 size_t Tiers::device_bytes() const {
-  return pool_.idle() * sizes_[kPage] + (cells_.lent() - (leaving_ ? 1 : 0)) * sizes_[kState];
+  return pool_.idle() * sizes_[kPage] + (plan_.cells - free_cells_.size()) * sizes_[kState];
 }
 
 void Tiers::keep(std::span<Node* const> path, std::span<int32_t> pages, int slot) {
@@ -52,18 +55,19 @@ void Tiers::keep(std::span<Node* const> path, std::span<int32_t> pages, int slot
     throw;
   }
   node.state().incoming = false;
-  if (cells_.empty() && !leaving_ && crowded()) free_cell();  // for the next one
+  if (free_cells_.empty() && crowded()) free_cell();  // for the next one
 }
 
 void Tiers::keep_state(Node& node, int slot) {
   const Item item{&node, kState};
-  if (cells_.empty()) land();
-  if (cells_.empty()) {
+  if (free_cells_.empty()) {
     const std::optional<Item> worst = worst_in_cells();
-    if (cells_.empty() && worst && *worst < item) demote(*worst);
+    if (free_cells_.empty() && worst && *worst < item) demote(*worst);
   }
-  if (!cells_.empty()) {
-    const int32_t index = cells_.take();
+  if (!free_cells_.empty()) {
+    settle(free_cells_.front().reader);
+    const int32_t index = free_cells_.front().index;
+    free_cells_.pop_front();
     save_slot(slot, cell(index).data());
     node.state().device = index;
   } else if (Bytes bytes = host_room(item)) {
@@ -81,37 +85,13 @@ std::optional<Item> Tiers::worst_in_cells() {
 }
 
 bool Tiers::crowded() const {
-  const int free = cells_.available() + (leaving_ ? 1 : 0);
-  return free < std::min(kSpareCells, cells_.size() / 4) && sizes_[kState] > 0 &&
+  return std::ssize(free_cells_) < std::min(kSpareCells, plan_.cells / 4) && sizes_[kState] > 0 &&
          sizes_[kState] <= plan_.host_bytes;
 }
 
 void Tiers::free_cell() {
-  land();
   const std::optional<Item> worst = worst_in_cells();
-  if (!worst || !crowded()) return;
-  Bytes bytes = host_room(*worst);
-  if (!bytes) return drop_from_device(*worst);
-  Copies& state = worst->copies();
-  const std::span to(bytes.get(), sizes_[kState]);
-  const auto copy = [to, from = cell(state.device), this] { store_->copy(to, from); };
-  leaving_ = {to.data(), state.device, std::async(std::launch::async, copy)};
-  state.device = Copies::kNone;
-  state.host = std::move(bytes);
-  host_used_ += sizes_[kState];
-}
-
-void Tiers::land() {
-  std::optional<Leaving> left = std::exchange(leaving_, std::nullopt);
-  if (!left) return;
-  left->copied.get();
-  cells_.give_back(left->cell);
-}
-
-Bytes& Tiers::landed(const Item& item) {
-  Bytes& bytes = item.copies().host;
-  if (leaving_ && leaving_->to == bytes.get()) land();
-  return bytes;
+  if (worst && crowded()) demote(*worst);
 }
 
 void Tiers::share(std::span<Node* const> path, std::vector<int32_t>& pages) {
@@ -119,9 +99,10 @@ void Tiers::share(std::span<Node* const> path, std::vector<int32_t>& pages) {
 }
 
 void Tiers::restore(Node& node, int slot, const std::byte* otherwise) {
-  const Copies& state = node.state();
+  Copies& state = node.state();
+  if (state.host) settle(state.copying);
   const std::byte* from = state.on_device() ? cell(state.device).data()
-                          : state.host      ? landed({&node, kState}).get()
+                          : state.host      ? state.host.get()
                                             : otherwise;
   for (const Region region : regions_of(slot)) {
     store_->copy(region, {from, region.size()});
@@ -135,10 +116,11 @@ void Tiers::free_pages(int count, const Node* favourite) {
   const std::vector<Item> idle = ranked(tree_, [&](const Item& each) {
     return each.part == kPage && each.copies().on_device() && pool_.is_idle(each.copies().device);
   });
-  const int least = favourite != nullptr ? 0 : pool_.size() / kLeastFreedShare;
-  const size_t leaving = std::min<size_t>(std::max(count - pool_.free(), least), idle.size());
+  const auto leaving = std::span(idle).first(std::min<size_t>(count - pool_.free(), idle.size()));
   // The best first, since a page is of no use without those before it.
-  for (const Item& item : std::span(idle).first(leaving) | std::views::reverse) demote(item);
+  for (const Item& item : leaving | std::views::reverse) copy_to_host(item);
+  // The last one freed is the first one taken, so pages are needed in the order of their copies.
+  for (const Item& item : leaving) drop_from_device(item);
 }
 
 void Tiers::trim() {
@@ -155,18 +137,15 @@ void Tiers::promote(std::span<Node* const> nodes, std::span<Bytes> contents, con
     Copies& page = nodes[i]->page();
     page.device = pool_.take_to_keep();
     page.incoming = false;
+    pool_.await_reader(page.device);
     round_.restore_page(page.device, {contents[i].get(), sizes_[kPage]});
   }
 }
 
-Bytes Tiers::copy_of(const Item& item) {
+std::pair<Bytes, Pending> Tiers::copy_of(const Item& item) {
   Bytes bytes = allocate(sizes_[item.part]);
-  if (item.copies().on_device()) {
-    read_device(item, bytes.get());
-  } else {
-    std::copy_n(landed(item).get(), sizes_[item.part], bytes.get());
-  }
-  return bytes;
+  start_copy(item, bytes.get());
+  return {std::move(bytes), item.copies().copying};
 }
 
 void Tiers::survey(const Node* favourite) {
@@ -182,12 +161,16 @@ void Tiers::survey(const Node* favourite) {
 }
 
 void Tiers::demote(const Item& item) {
-  if (Bytes bytes = host_room(item)) {
-    read_device(item, bytes.get());
-    item.copies().host = std::move(bytes);
-    host_used_ += sizes_[item.part];
-  }
+  copy_to_host(item);
   drop_from_device(item);
+}
+
+void Tiers::copy_to_host(const Item& item) {
+  Bytes bytes = item.copies().host ? nullptr : host_room(item);
+  if (!bytes) return;
+  start_copy(item, bytes.get());
+  item.copies().host = std::move(bytes);
+  host_used_ += sizes_[item.part];
 }
 
 // Null if the item is worth less than what would have to go. It reuses a buffer where it can, since
@@ -219,22 +202,37 @@ void Tiers::drop_from_device(const Item& item) {
   const int32_t place = std::exchange(item.copies().device, Copies::kNone);
   if (place == Copies::kNone) return;
   if (item.part == kPage) {
-    pool_.forget(place);
+    pool_.forget(place, item.copies().copying);
   } else {
-    cells_.give_back(place);
+    free_cells_.push_back({place, item.copies().copying});
   }
 }
 
 Bytes Tiers::drop_from_host(const Item& item) {
-  if (item.copies().host) host_used_ -= sizes_[item.part];
-  return std::move(landed(item));
+  Copies& copies = item.copies();
+  if (!copies.host) return nullptr;
+  settle(copies.copying);
+  host_used_ -= sizes_[item.part];
+  return std::move(copies.host);
 }
 
-void Tiers::read_device(const Item& item, std::byte* to) {
-  if (item.part == kPage) {
-    round_.save_page(item.copies().device, {to, sizes_[kPage]});
+// An item's copies all run on one thread, so the last one's end is the end of them all.
+void Tiers::start_copy(const Item& item, std::byte* to) {
+  Copies& copies = item.copies();
+  Worker& copier = copiers_[item.part];
+  const std::span target(to, sizes_[item.part]);
+  if (!copies.on_device()) {
+    copies.copying =
+        copier.post([target, from = copies.host.get(), last = copies.copying]() mutable {
+          settle(last);
+          std::copy_n(from, target.size(), target.data());
+        });
+  } else if (item.part == kPage) {
+    copies.copying =
+        copier.post([this, target, page = copies.device] { round_.save_page(page, target); });
   } else {
-    store_->copy({to, sizes_[kState]}, cell(item.copies().device));
+    copies.copying =
+        copier.post([this, target, from = cell(copies.device)] { store_->copy(target, from); });
   }
 }
 

@@ -1,14 +1,19 @@
 // The cache's memory, on the device and on the host. What the device gives up goes to the host if
 // it outranks enough of what lies there.
+//
+// Copies out of the device take as long as many steps, so they run beside them, on other threads.
+// The books show a copy as done at once: whoever next needs its source or its result waits for it.
 #pragma once
 
 #include <cstddef>
-#include <future>
+#include <deque>
 #include <memory>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
+#include "base/worker.h"
 #include "engine/cache/ranking.h"
 #include "engine/memory_plan.h"
 #include "engine/page_pool.h"
@@ -41,36 +46,29 @@ class Tiers {
 
   // Few cells are free, and there is a host to take a checkpoint.
   bool crowded() const;
-  // The copy runs beside the steps that follow, since it takes as long as a few of them.
   void free_cell();
 
-  // Of something in memory.
-  Bytes copy_of(const Item& item);
+  // Of something in memory. The bytes must outlive the job that fills them.
+  std::pair<Bytes, Pending> copy_of(const Item& item);
   // Ranks the tree, and drops from memory what is useless.
   void survey(const Node* favourite = nullptr);
 
  private:
-  // A checkpoint that counts as the host's, and is still being copied from its cell.
-  struct Leaving {
-    const std::byte* to;
-    int32_t cell;
-    std::future<void> copied;
+  struct FreeCell {
+    int32_t index;
+    Pending reader;
   };
-
-  // Waits for it, and frees its cell.
-  void land();
-  // The item's bytes on the host, if any, once they are all there.
-  Bytes& landed(const Item& item);
 
   // Frees pages of the pool until so many are free, those that `favourite` needs last.
   void free_pages(int count, const Node* favourite = nullptr);
   std::optional<Item> worst_in_cells();
   void keep_state(Node& node, int slot);
   void demote(const Item& item);
+  void copy_to_host(const Item& item);
   Bytes host_room(const Item& item);
   void drop_from_device(const Item& item);
   Bytes drop_from_host(const Item& item);
-  void read_device(const Item& item, std::byte* to);
+  void start_copy(const Item& item, std::byte* to);
   std::span<std::byte> cell(int32_t index) const;
   void save_slot(int slot, std::byte* to);
   const std::vector<Region>& regions_of(int slot);
@@ -81,11 +79,11 @@ class Tiers {
   PagePool& pool_;
   Round& round_;
   std::unique_ptr<Store> store_;
-  Pool cells_;
-  std::optional<Leaving> leaving_;
+  std::deque<FreeCell> free_cells_;  // the first freed first
   size_t host_used_ = 0;
   std::optional<std::vector<Item>> on_host_;  // as of the last survey, the first to go last
   std::vector<Region> regions_;
+  std::array<Worker, kParts> copiers_;  // so that no page waits behind a checkpoint
 };
 
 }  // namespace lockstep::cache

@@ -13,6 +13,7 @@
 #include <span>
 #include <vector>
 
+#include "base/worker.h"
 #include "engine/cache/entry_file.h"
 #include "ops/step.h"
 
@@ -29,6 +30,7 @@ struct Copies {
 
   int32_t device = kNone;  // a page of the pool, or a cell
   Bytes host;
+  Pending copying;  // the last copy that reads or fills either of the two
   bool disk = false;
   bool incoming = false;  // it is being kept just now
   int64_t rank = 0;       // see ranking.h

@@ -1,0 +1,202 @@
+// The prefix cache's copies out of the device run beside the steps, and no step overtakes one.
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <set>
+#include <thread>
+
+#include "engine/cache_support.h"
+#include "engine/wrappers.h"
+
+namespace lockstep::testing {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Makes each copy out of a page or a cell late, and notes its thread.
+class LateDevice : public WrappedDevice {
+ public:
+  using WrappedDevice::WrappedDevice;
+
+  std::unique_ptr<Backend> open(const Capacity& capacity) override {
+    return std::make_unique<LateBackend>(WrappedDevice::open(capacity), *this);
+  }
+
+  std::function<void(int32_t)> before_page = [](int32_t) {};
+  std::atomic<int> here = 0, elsewhere = 0;
+
+ private:
+  void delay() {
+    ++(std::this_thread::get_id() == thread_ ? here : elsewhere);
+    std::this_thread::sleep_for(3ms);
+  }
+
+  struct Pages : Attention, KvCache {
+    Pages(std::unique_ptr<Attention> op, LateDevice& owner) : inner(std::move(op)), late(owner) {}
+    std::string_view route() const override { return inner->route(); }
+    void run(const Step& step, const Rows& in, Operand& out) override { inner->run(step, in, out); }
+    void store(const Step& step, const Rows& in) override { inner->store(step, in); }
+    void save_page(int32_t page, std::span<std::byte> to) const override {
+      late.before_page(page);
+      late.delay();
+      cache_of(*inner).save_page(page, to);
+    }
+    void restore_page(int32_t page, std::span<const std::byte> from) override {
+      cache_of(*inner).restore_page(page, from);
+    }
+
+    std::unique_ptr<Attention> inner;
+    LateDevice& late;
+  };
+
+  struct Cells : Store {
+    Cells(std::unique_ptr<Store> store, LateDevice& owner) : inner(std::move(store)), late(owner) {}
+    Region region() const override { return inner->region(); }
+    void copy(std::span<std::byte> to, std::span<const std::byte> from) override {
+      if (from.data() >= region().data() && from.data() < region().data() + region().size()) {
+        late.delay();
+      }
+      inner->copy(to, from);
+    }
+
+    std::unique_ptr<Store> inner;
+    LateDevice& late;
+  };
+
+  struct LateBackend : WrappedBackend {
+    LateBackend(std::unique_ptr<Backend> inner, LateDevice& owner)
+        : WrappedBackend(std::move(inner)), late(owner) {}
+    std::unique_ptr<Attention> make_attention(const AttentionSpec& spec) override {
+      return std::make_unique<Pages>(WrappedBackend::make_attention(spec), late);
+    }
+    std::unique_ptr<Store> make_store(size_t bytes) override {
+      return std::make_unique<Cells>(WrappedBackend::make_store(bytes), late);
+    }
+
+    LateDevice& late;
+  };
+
+  std::thread::id thread_ = std::this_thread::get_id();
+};
+
+class CacheCopiesTest : public CacheFixture {
+ protected:
+  static constexpr int kPages = 8;
+  static constexpr int kContext = kPages * kPageTokens;
+
+  void SetUp() override {
+    CacheFixture::SetUp();
+    if (!IsSkipped()) late.emplace(device());
+  }
+
+  // The pool holds one context.
+  EngineOptions tight(int cells) {
+    const MemoryPlan unit = sizes();
+    return {.lanes = 2,
+            .context = kContext,
+            .step_rows = kPageTokens,
+            .kv_memory = kPages * unit.kv_bytes,
+            .swap_memory = kPages * unit.kv_bytes,
+            .cache = {.on = true,
+                      .device_bytes = 2 * cells * unit.cache.checkpoint_bytes,
+                      .host_bytes = 1 << 28}};
+  }
+  Request filling(int pages) { return asking(random_tokens(random, pages * kPageTokens + 1)); }
+
+  void expect_hit(Engine& engine, const Request& request, CacheTier tier) {
+    Engine plain(device(), model, {.context = kContext});
+    const auto warm = complete(engine, request);
+    EXPECT_EQ(warm->cache.reused, request.prompt.size() - 1);
+    EXPECT_EQ(warm->cache.tier, tier);
+    EXPECT_TRUE(warm->reply == complete(plain, request)->reply);
+  }
+
+  std::optional<LateDevice> late;
+};
+
+TEST_P(CacheCopiesTest, CheckpointsLeaveOnAnotherThread) {
+  Engine engine(*late, model, tight(2));
+  Request request = filling(kPages - 1);
+  for (int page = 1; page < kPages; ++page) request.cache.anchors.push_back(page * kPageTokens + 1);
+  complete(engine, request);
+  EXPECT_EQ(late->here, 0);
+  EXPECT_GT(late->elsewhere, 0);
+
+  Engine plain(device(), model, {.context = kContext});
+  for (int page = kPages - 1; page > 0; --page) {
+    const Request shorter = asking(edited(request.prompt, page * kPageTokens + 1, {}));
+    const auto warm = complete(engine, shorter);
+    EXPECT_EQ(warm->cache.reused, page * kPageTokens);
+    EXPECT_TRUE(warm->reply == complete(plain, shorter)->reply);
+  }
+}
+
+// Here no copy may run before the step that precedes its page's, as if each took that long.
+TEST_P(CacheCopiesTest, AStepWaitsOnlyForThePagesThatItWrites) {
+  std::mutex mutex;
+  std::condition_variable stepped;
+  size_t steps = 0;
+  std::set<int32_t> pages;
+  bool stuck = false;
+  WatchedDevice watched(*late, [&] {
+    const std::lock_guard lock(mutex);
+    ++steps;
+    stepped.notify_all();
+  });
+  late->before_page = [&](int32_t page) {
+    std::unique_lock lock(mutex);
+    pages.insert(page);
+    stuck = stuck || !stepped.wait_for(lock, 60s, [&] { return steps >= pages.size(); });
+  };
+  EngineOptions options = tight(16);
+  options.lanes = 1;  // so that a step has no more rows than a page
+  Engine engine(watched, model, options);
+  const Request first = filling(kPages - 1), second = filling(kPages - 1);
+  complete(engine, first);
+  steps = 0;
+  complete(engine, second);
+  EXPECT_FALSE(stuck);
+  EXPECT_EQ(pages.size(), kPages - 1);
+  EXPECT_EQ(late->here, 0);
+  expect_hit(engine, first, CacheTier::kHost);
+  expect_hit(engine, second, CacheTier::kHost);
+}
+
+TEST_P(CacheCopiesTest, EntriesGoToTheDiskFromWhereverTheyLieWhileOthersTakeTheirPlace) {
+  const std::array requests{filling(kPages - 1), filling(kPages - 1), filling(3)};
+  for (const int cells : {16, 1, 0}) {
+    EngineOptions options = tight(cells);
+    options.cache.folder = fmt::format("{}/{}", folder.path(), cells);
+    options.cache.disk_bytes = 1 << 30;
+    {
+      Engine engine(*late, model, options);
+      complete_all(engine, requests);
+      engine.flush_cache();
+    }
+    EXPECT_EQ(late->here, 0);
+    Engine restarted(device(), model, options);
+    for (const Request& request : requests) expect_hit(restarted, request, CacheTier::kDisk);
+  }
+}
+
+TEST_P(CacheCopiesTest, ACopyThatFailsIsNeverServed) {
+  late->before_page = [](int32_t) { fail("the card fell off the bus"); };
+  EngineOptions options = tight(16);
+  options.cache.folder = folder.path();
+  options.cache.disk_bytes = 1 << 30;
+  const Request request = filling(kPages - 1);
+  {
+    Engine engine(*late, model, options);
+    complete(engine, request);
+    engine.flush_cache();
+    submit(engine, filling(kPages - 1));
+    EXPECT_THAT([&] { drain(engine); }, fails_with("fell off the bus"));
+  }
+  Engine restarted(device(), model, options);
+  EXPECT_EQ(complete(restarted, request)->cache.reused, 0);
+}
+
+LOCKSTEP_ON_EVERY_TARGET(CacheCopiesTest);
+
+}  // namespace
+}  // namespace lockstep::testing
