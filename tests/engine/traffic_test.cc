@@ -404,7 +404,6 @@ TEST_P(TrafficTest, OneRequestsFailureTouchesNoOtherThenOrLater) {
 }
 
 TEST_P(TrafficTest, ARejectedBranchWhoseOutputIsNotFiniteIsNoFailure) {
-  if (GetParam().cuda) GTEST_SKIP() << "a tile of attention spreads NaN over its lane's rows";
   // A head whose final norm is zero ranks the tokens by their ids, so this one is a branch.
   constexpr Token kCursed = 1;
   const Tensor norm = model_.read(Layout::kFinalNorm);

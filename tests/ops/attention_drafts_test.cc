@@ -1,6 +1,7 @@
 // Rounds of drafts, beside a second layer that decodes every path one token at a time.
 #include <array>
 #include <bit>
+#include <cmath>
 
 #include "ops/attention_reference.h"
 #include "ops/kv_cache.h"
@@ -380,6 +381,27 @@ TEST_P(AttentionDraftsTest, EndBlocksFromEveryPositionInACrowd) {
   std::vector<int> starts(16);
   std::iota(starts.begin(), starts.end(), 50);
   expect_rounds(attention_spec(indexed({1, 1, 64, true}, {2, 32, 8})), starts, 1 << 20, 9);
+}
+
+TEST_P(AttentionDraftsTest, ADraftOfNanSpoilsNoRowThatDoesNotSeeIt) {
+  for_each_spec({{6, 1, 256, true}, {2, 1, 64}}, [&](const AttentionSpec& spec) {
+    Random random(5);
+    const std::array<int32_t, 1> pages{0};
+    Cache cache(
+        device(), spec,
+        {.rows = 64, .outputs = 1, .slots = 1, .context = 64, .pages = 1, .drafts = kMaxDrafts});
+    for (const int parent : {2, 0}) {  // on the trunk, and off it
+      Lane lane{.rows = 4, .pages = pages, .replying = true};
+      lane.tree.set_parent(3, parent);
+      Batch batch;
+      batch.add(lane, attention_rows(random, spec.shape, 4));
+      const std::vector<float> clean = cache.run(batch);
+      std::ranges::fill(std::span(batch.inputs).last(spec.shape.input_width()), NAN);
+      const std::vector<float> got = cache.run(batch);
+      const size_t kept = size_t{3} * spec.shape.output_width();
+      EXPECT_TRUE(same_bits(std::span(got).first(kept), std::span(clean).first(kept)));
+    }
+  });
 }
 
 LOCKSTEP_ON_EVERY_TARGET(AttentionDraftsTest);

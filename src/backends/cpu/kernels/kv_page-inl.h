@@ -22,8 +22,9 @@ constexpr int kMaxHeadSize = 256;
 constexpr size_t kMaxHeadBytes = sizeof(uint16_t) * 2 * kPageTokens * kMaxHeadSize;  // of a page
 constexpr float kLargestF16 = 65504;
 
+// NaN becomes finite too, since rows that do not see a value weigh it by zero.
 inline uint16_t clamped_f16(float value) {
-  return float_to_f16(std::clamp(value, -kLargestF16, kLargestF16));
+  return float_to_f16(std::max(-kLargestF16, std::min(kLargestF16, value)));
 }
 
 // Where a value lies among a head's keys, or among its values.
@@ -150,7 +151,7 @@ class Q8Plane {
 
   // Returns the scale.
   static uint16_t encode(const float* group, int8_t* codes) {
-    const uint16_t bits = float_to_f16(std::min(largest_magnitude(group) / 127, kLargestF16));
+    const uint16_t bits = clamped_f16(largest_magnitude(group) / 127);
     const Floats scale = splat(bits == 0 ? kInfinity : f16_to_float(bits));
     for (int i = 0; i < kKvGroup; i += kLanes) {
       const Floats code = hn::Clamp(hn::Div(load(group + i), scale), splat(-127), splat(127));

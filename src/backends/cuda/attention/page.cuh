@@ -65,7 +65,9 @@ struct Page {
       half own{};
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        scales[group] = q8_scale(largest_in_warp(fabsf(head[group])));
+        // Rows that do not see a value weigh it by zero, so its scale must be finite.
+        const float largest = largest_in_warp(fabsf(head[group]));
+        scales[group] = q8_scale(values ? fminf(largest, 127 * 65504.0F) : largest);
         if (lane == group) own = scales[group];
       }
       if (lane < kGroups) Layout::scale(place, values, lane) = __half_as_ushort(own);
