@@ -37,7 +37,8 @@ std::optional<uint32_t> strip_layer(std::string_view& name, std::string_view pre
 
 std::string_view without_model_prefix(std::string_view name) {
   strip(name, "model.");
-  strip(name, "language_model.");
+  while (strip(name, "language_model.")) {  // some versions of transformers saved it three times
+  }
   return name;
 }
 

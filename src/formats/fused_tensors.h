@@ -5,8 +5,8 @@
 
 namespace lockstep {
 
-// Replaces each tensor that holds two by those two: ffn_gate_up_exps by ffn_gate_exps and
-// ffn_up_exps, and indexer.qk_proj by indexer.q_proj and indexer.k_proj.
+// Replaces each tensor that holds two matrices of one input, such as ffn_gate_up_exps or
+// attn_qkv_gate, by those two.
 void split_fused(const Architecture& architecture, Contents& contents);
 
 }  // namespace lockstep

@@ -20,7 +20,9 @@ std::vector<int64_t> read_list(const Keys& keys, std::string_view key, int size)
 IndexerShape read_indexer(const Keys& keys, const ModelConfig& config) {
   const int layers = static_cast<int>(config.layers.size());
   const std::vector<int64_t> ratios = read_list(keys, "attention.compress_ratios", layers);
-  for (int i = 0; i < layers; ++i) {
+  // Some revisions of llama.cpp's converter write only zeros.
+  const bool stated = std::ranges::count(ratios, 0) < layers;
+  for (int i = 0; stated && i < layers; ++i) {
     if (config.layers[i] != Mixer::kAttention || ratios[i] == kIndexBlock) continue;
     fail("the model's {} is {} for layer {}, but Lockstep supports only {}",
          keys.name("attention.compress_ratios"), ratios[i], i, kIndexBlock);

@@ -187,8 +187,10 @@ def test_experts_come_stacked_however_a_folder_holds_them(probe, saved, edited, 
     assert any(".experts.11." in name for name in load_file(path / "model.safetensors"))
     assert_holds(probe.load(path), converted(state))
     # As the released folders have them. The n-gram table is in one piece, though.
-    nested = {re.sub("^model", "model.language_model", name): state[name] for name in state}
-    assert_holds(probe.load(edited(family, lambda _: nested)), converted(state))
+    for depth in 1, 3:  # the second as in some fine-tunes
+        prefix = "model" + ".language_model" * depth
+        nested = {re.sub("^model", prefix, name): state[name] for name in state}
+        assert_holds(probe.load(edited(family, lambda _, new=nested: new)), converted(state))
 
 
 def test_an_index_may_be_as_long_as_that_of_single_experts(probe, edited):
