@@ -97,7 +97,9 @@ std::vector<ShownMessage> with_system_notes(std::vector<ShownMessage> messages,
                                             const TemplateHabits& habits) {
   std::vector<ShownMessage> result;
   result.reserve(messages.size());
-  bool only_notes = false;  // in the last turn of the result
+  // Of the last turn of the result.
+  bool only_notes = false;
+  bool in_loop = false;
   for (ShownMessage& message : messages) {
     const bool accepted = &message == messages.data() ? habits.leading_system : habits.later_system;
     const bool note = is_system(message) && !accepted;
@@ -105,7 +107,7 @@ std::vector<ShownMessage> with_system_notes(std::vector<ShownMessage> messages,
       if (message.content.empty()) continue;
       message.role = "user";
       message.content = fmt::format("<system-note>\n{}\n</system-note>", message.content);
-      if (habits.question_drops_reasoning && !result.empty() && in_tool_loop(result.back())) {
+      if (habits.question_drops_reasoning && in_loop) {
         result.push_back({{"user", as_result(message.content)}, message.parts});
         only_notes = false;
         continue;
@@ -116,7 +118,9 @@ std::vector<ShownMessage> with_system_notes(std::vector<ShownMessage> messages,
     if (both_user && (note || only_notes)) {
       join(result.back(), message);
       only_notes = only_notes && note;
+      in_loop = false;
     } else {
+      in_loop = in_tool_loop(message);
       result.push_back(std::move(message));
       only_notes = note;
     }

@@ -7,6 +7,7 @@
 #include "chat/json_reader.h"
 #include "chat/normalise.h"
 #include "chat/reply_parser.h"
+#include "chat/tools/types.h"
 #include "text/template_source.h"
 #include "text/utf8.h"
 
@@ -53,6 +54,12 @@ Json calls_json(const std::vector<ToolCall>& calls) {
   return list;
 }
 
+// Unless they are given its reasoning, Qwen's templates take a reply up to that tag for it.
+bool quotes_close_tag(const Message& message) {
+  return message.role == "assistant" && !trimmed(message.content).starts_with(kOpenTag) &&
+         message.content.find("`</think>`") != std::string::npos;
+}
+
 void add_conversation(Json& data, const auto& messages, const std::vector<Tool>& tools) {
   if (!tools.empty()) {
     Json& definitions = data["tools"] = Json::array();
@@ -71,9 +78,14 @@ void add_conversation(Json& data, const auto& messages, const std::vector<Tool>&
       if (name != called.end()) entry["name"] = name->second;
     }
     entry["content"] = message.content;
-    if (!message.reasoning.empty()) entry["reasoning_content"] = message.reasoning;
+    if (!message.reasoning.empty() || quotes_close_tag(message)) {
+      entry["reasoning_content"] = message.reasoning;
+    }
     if (!message.calls.empty()) entry["tool_calls"] = calls_json(message.calls);
-    for (const ToolCall& call : message.calls) called[call.id] = call.name;
+    for (const ToolCall& call : message.calls) {
+      // Any number of results may repeat it.
+      if (call.name.size() <= kMaxTagName) called[call.id] = call.name;
+    }
   }
 }
 

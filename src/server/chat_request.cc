@@ -40,9 +40,10 @@ void read_tools(const Field& root, Conversation& conversation) {
     if (root["functions"].size() > 0) refuse_functions(root["functions"]);
     if (mode && !mode.is("auto")) refuse_functions(mode);
   }
+  const Field choice = root["tool_choice"];
   for (const Field& tool : list_tools(root["tools"])) {
     if (tool["type"].string_or("function") != "function") {
-      require_dispensable(tool["type"], root["tool_choice"]);
+      require_dispensable(tool["type"], choice);
       continue;
     }
     const Field function = tool["function"].required();

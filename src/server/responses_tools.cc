@@ -31,7 +31,7 @@ std::string flat_name(std::string_view space, std::string_view name) {
   return fmt::format("{}{}{}", space, space.empty() || space.ends_with("__") ? "" : "__", name);
 }
 
-ResponsesTools::ResponsesTools(Field root) : root_(std::move(root)) {
+ResponsesTools::ResponsesTools(Field root) : root_(std::move(root)), choice_(root_["tool_choice"]) {
   add_all(root_["tools"]);
   const Field input = root_["input"];
   for (size_t index = 0; input.is_array() && index < input.size(); ++index) {
@@ -55,7 +55,7 @@ void ResponsesTools::add_all(const Field& tools) {
 }
 
 void ResponsesTools::add(const Field& tool, const std::string& space, std::string preface) {
-  if (!is_function(tool)) return require_dispensable(tool["type"], root_["tool_choice"]);
+  if (!is_function(tool)) return require_dispensable(tool["type"], choice_);
   if (entries_.size() == kMaxTools) {
     root_["tools"].refuse(fmt::format("must hold at most {} tools in all", kMaxTools));
   }

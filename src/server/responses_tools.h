@@ -47,6 +47,7 @@ class ResponsesTools {
   void allow_namespace(const Field& name, Conversation& conversation) const;
 
   Field root_;
+  Field choice_;
   std::vector<Entry> entries_;
 };
 

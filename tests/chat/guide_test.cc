@@ -137,6 +137,27 @@ TEST(ToolChoice, ANamedToolIsCalledByItsSchema) {
   EXPECT_EQ(reply.options(), tags_model().stop_tokens());
 }
 
+TEST(ToolChoice, AnEmptyValueNeedsNoLineOfItsOwn) {
+  const auto reply_for = [](const std::string& rule) {
+    const std::string schema = R"({"properties": {"a": {"type": "string")" + rule + R"(},
+        "b": {"type": ["string", "null"]}}, "required": ["a", "b"]})";
+    return Reply({.thinking = false, .tools = {tool("f", schema)}, .choice = {Mode::kRequired}});
+  };
+  const std::string start = "<tool_call>\n<function=f>\n<parameter=a>\n";
+  for (const char* line : {"", "\n"}) {
+    const std::string text = start + line +
+                             "</parameter>\n<parameter=b>\nNone\n</parameter>\n"
+                             "</function>\n</tool_call><|im_end|>";
+    Reply reply = reply_for("");
+    ASSERT_TRUE(reply.could(text));
+    reply.write(text.substr(0, text.find("<|im_end|>")));
+    EXPECT_EQ(reply.parse().calls.at(0).arguments, R"({"a":"","b":null})");
+  }
+  Reply bounded = reply_for(R"(, "minLength": 1, "maxLength": 3)");
+  EXPECT_TRUE(bounded.could(start + "</p\n</parameter>"));
+  EXPECT_FALSE(bounded.could(start + "</pa"));
+}
+
 TEST(ToolChoice, OnlyAStrictToolIsHeldToItsSchemaInAutoMode) {
   Reply reply({.thinking = false, .tools = two_tools(true)});
   EXPECT_TRUE(reply.could("No need.<|im_end|>"));

@@ -211,6 +211,34 @@ def test_a_late_system_message_changes_no_earlier_text(prompts):
     assert texts[-1].count("<system-note>") == 4
 
 
+def test_many_late_system_messages_follow_a_long_question(prompts):
+    question = turn("user", " " * 4_000_000 + "x")
+    (text,) = prompts([question, *[turn("system", "a")] * 60_000])
+    assert text.count("<system-note>") == 60_000
+
+
+def test_results_repeat_a_name_only_if_a_tool_could_have_it(prompts):
+    template = "{% for m in messages %}{{ m.content }}{{ m.name }}"
+    template += "{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}{% endfor %}"
+    usual, long = prompts(
+        *([*calling(call("1", {}, "n" * size)), result("1", "A")] for size in (256, 257)),
+        template=template,
+    )
+    assert (usual.count("n" * 256), long.count("n" * 257)) == (2, 1)
+
+
+def test_an_answer_that_quotes_the_end_of_thinking_stays_whole(prompts):
+    answer = "Close it with `</think>` and go on."
+    plain, after_reasoning = prompts(
+        *(
+            [turn("user", "Q"), turn("assistant", before + answer), turn("user", "More")]
+            for before in ("", "<think>Why</think>")
+        )
+    )
+    assert f"assistant\n{answer}<|im_end|>" in plain
+    assert "Why" not in after_reasoning
+
+
 def test_a_tool_loop_needs_no_question(prompts):
     loop = [*calling(call("1", {}))[1:], result("1", "Done"), turn("system", "Note")]
     got, wanted = prompts(loop, [turn("user"), *loop])

@@ -56,9 +56,13 @@ TEST(ToolTypes, GiveValuesTheirMeaning) {
 }
 
 TEST(ToolTypes, NothingThatAGuideWroteIsRepaired) {
-  const std::string schema = with_parameter(R"({"type": ["string", "null"]})");
-  EXPECT_EQ(value_under(schema, "None", true), R"("None")");
+  const std::string schema = with_parameter(R"({"type": ["string", "null", "boolean", "array"]})");
+  EXPECT_EQ(value_under(schema, " None", true), R"(" None")");
+  EXPECT_EQ(value_under(schema, "['a']", true), R"("['a']")");
   EXPECT_EQ(value_under(schema, "null", true), "null");
+  // These are how the templates spell constants.
+  EXPECT_EQ(value_under(schema, "None", true), "null");
+  EXPECT_EQ(value_under(schema, "True", true), "true");
 }
 
 TEST(ToolTypes, ParametersAreFoundBehindReferences) {

@@ -108,12 +108,13 @@ def type_of(value):
 
 def from_tags(text, schema):
     """A value is JSON if it is JSON of an admitted type other than string, and otherwise text."""
-    tag = re.compile(r"<parameter=([^>\n]+)>\n(.*?)\n</parameter>\n", re.DOTALL)
+    tag = re.compile(r"<parameter=([^>\n]+)>\n(?:(.*?)\n)??</parameter>\n", re.DOTALL)
     assert tag.sub("", text) == ""
     arguments = {}
     for key, value in tag.findall(text):
         own = schema.get("properties", {}).get(key, schema.get("additionalProperties", {}))
         arguments[key] = value
+        value = {"None": "null", "True": "true", "False": "false"}.get(value, value)
         try:
             if type_of(json.loads(value)) in types_of(own, schema) - {"string"}:
                 arguments[key] = json.loads(value)

@@ -197,3 +197,10 @@ def test_a_response_repeats_its_tools_choice_and_format(apis):
     create = apis[Responses, False].client.responses.create
     response = create(model="m", input=ONE, max_output_tokens=1, **sent).to_dict()
     assert {key: response[key] for key in fields} == fields
+
+
+def test_many_hosted_tools_in_a_wide_body_are_passed_over(server):
+    space = {"type": "namespace", "name": "n", "tools": [{"type": "mcp"}] * 1024}
+    body = {f"k{number}": 0 for number in range(500_000)}
+    body |= {"input": ONE, "max_output_tokens": 1, "tools": [space] * 300}
+    assert post(server, "/v1/responses", body).json()["usage"]["output_tokens"] == 1

@@ -127,7 +127,7 @@ void TaggedCalls::write_value(std::string_view text, size_t end) {
 TaggedCalls::Boundary TaggedCalls::boundary(Cursor& look) const {
   const size_t from = look.at;
   const bool line_start = look.take("\n") || (newline_ == "\r\n" && look.take("\r\n")) ||
-                          (from == value_at_ && !newline_.empty() && !rules_.exact);
+                          (from == value_at_ && !newline_.empty());
   if (rules_.exact) {
     if (!line_start || !look.take(kParameterEndTag)) return {};
     return {.kind = Boundary::Kind::kEnd, .end = look.at};

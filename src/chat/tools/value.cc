@@ -41,6 +41,11 @@ unsigned kind_of(std::string_view json) {
   }
 }
 
+// Qwen's templates write these in past calls, so they are no slips.
+bool is_python_constant(std::string_view text) {
+  return text == "None" || text == "True" || text == "False";
+}
+
 // Spellings that have a plain meaning only where a string is not admitted.
 std::optional<std::string> constant_for(std::string_view text, const ValueType& type) {
   const std::string word = lower_case(trimmed(text));
@@ -71,8 +76,9 @@ std::string value_of(std::string_view text, const ValueType& type, bool exact, b
   }
   if (may_be_string) {
     // A number that needs repair, such as 007 or +44, is more likely a name.
-    const bool doubtful = exact ? json.repaired() || trimmed(text) != text
-                                : json.repaired() && (kind == kInteger || kind == kFraction);
+    const bool doubtful =
+        exact ? (json.repaired() && !is_python_constant(text)) || trimmed(text) != text
+              : json.repaired() && (kind == kInteger || kind == kFraction);
     if (doubtful || !type.admits(kind)) return json_string(text);
   }
   if (kind == kInteger && !type.admits(kFraction)) return std::string(without_zero_fraction(value));

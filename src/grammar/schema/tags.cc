@@ -20,8 +20,8 @@ const Language& tag_names() {
 enum Form { kNull, kBoolean, kInteger, kFraction, kArray, kObject, kForms };
 using Forms = std::bitset<kForms>;
 constexpr std::array<std::string_view, kForms> kLooks = {
-    "null",
-    "true|false",
+    "null|None",
+    "true|false|True|False",
     R"(-?(0|[1-9]\d*)(\.0+)?([eE]\+?\d+)?)",
     R"(-?(0|[1-9]\d*)(\.\d+([eE][-+]?\d+)?|[eE]-\d+))",
     R"(\[\s*(([-\d"\[{]|true|false|null)[\s\S]*)?\])",
@@ -61,7 +61,12 @@ Forms covered(const Shapes& shapes) {
 class TagWriter {
  public:
   TagWriter(Builder& builder, Sets& sets, Writer& writer, const Shapes& root, const Tags& tags)
-      : builder_(builder), sets_(sets), writer_(writer), root_(root), tags_(tags) {}
+      : builder_(builder),
+        sets_(sets),
+        writer_(writer),
+        root_(root),
+        tags_(tags),
+        begun_(tags.after_key.ends_with(tags.closer.front())) {}
 
   Node object(const Objects& objects) {
     const Listing listing = writer_.members(
@@ -133,7 +138,7 @@ class TagWriter {
   Node text(const Language& language, Count length) {
     if (length.empty()) return builder_.choice({});
     return writer_.machine(
-        [&] { return language.as_plain(length.least, length.most, tags_.closer); });
+        [&] { return language.as_plain(length.least, length.most, tags_.closer, begun_); });
   }
 
   // A string must not be read as a value of another type that is then invalid.
@@ -147,7 +152,9 @@ class TagWriter {
       if (!is_string(scalar)) continue;
       sets_.spend(1 + scalar->text.size());
       std::string word = scalar->text + std::string(tags_.closer);
-      if (word.find(tags_.closer) == scalar->text.size()) words.push_back(std::move(word));
+      const bool ends_early = word.find(tags_.closer) < scalar->text.size() ||
+                              (begun_ && word.starts_with(tags_.closer.substr(1)));
+      if (!ends_early) words.push_back(std::move(word));
     }
     Shapes others = shapes;
     std::erase_if(others.scalars, is_string);
@@ -167,6 +174,7 @@ class TagWriter {
   Writer& writer_;
   const Shapes& root_;
   const Tags& tags_;
+  bool begun_;  // what precedes a value is also the first byte of its closer
   std::map<std::pair<Set, uint64_t>, Node> values_;
   std::optional<Node> free_text_;
 };

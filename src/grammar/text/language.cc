@@ -27,11 +27,12 @@ std::u32string characters_of(std::string_view bytes) {
 }
 
 // The strings that do not hold the closer, each followed by it.
-Automaton closed(const Automaton& content, std::string_view closer, Budget& budget) {
+Automaton closed(const Automaton& content, std::string_view closer, bool begun, Budget& budget) {
   // The content's state if all so far is content; how much of the closer came last; and whether the
   // content was whole before that.
   using Key = std::tuple<int, size_t, bool>;
-  return text::explore(Key{content.start(), 0, false}, budget, [&](const Key& key, auto go) {
+  const Key first{content.start(), begun ? 1 : 0, begun && content.accepts(content.start())};
+  return text::explore(first, budget, [&](const Key& key, auto go) {
     const int state = std::get<0>(key);
     const size_t seen = std::get<1>(key);
     const bool whole = std::get<2>(key);
@@ -113,13 +114,13 @@ Machine Language::as_json(int least, int most) const {
   return counted(text::in_json(*automaton_), least, most);
 }
 
-Machine Language::as_plain(int least, int most, std::string_view closer) const {
+Machine Language::as_plain(int least, int most, std::string_view closer, bool begun) const {
   // What begins as the closer may turn out to be content, so the closer is counted with it.
   const auto with_closer = [&](int64_t length) {
     return static_cast<int>(std::min<int64_t>(length + std::ssize(closer), kUnbounded));
   };
   Budget budget;
-  return counted(text::in_utf8(closed(*automaton_, closer, budget)),
+  return counted(text::in_utf8(closed(*automaton_, closer, begun, budget)),
                  least == 0 ? 0 : with_closer(least), with_closer(most));
 }
 

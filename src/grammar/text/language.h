@@ -36,8 +36,9 @@ class Language {
   // Its strings of `least` to `most` characters, as JSON writes them, the quotes included.
   Machine as_json(int least, int most) const;
   // The same in plain UTF-8, and then `closer`, whose first occurrence in the bytes ends them.
-  // The closer is ASCII, and has a first byte that does not come again in it.
-  Machine as_plain(int least, int most, std::string_view closer) const;
+  // The closer is ASCII, and has a first byte that does not come again in it. With `begun`,
+  // that byte has just been written, and counts: the rest of the closer ends an empty string.
+  Machine as_plain(int least, int most, std::string_view closer, bool begun = false) const;
 
  private:
   explicit Language(text::Automaton automaton);
