@@ -7,6 +7,8 @@ COPY cmake cmake
 COPY deploy deploy
 COPY docs docs
 COPY src src
+# The build sees no card, so they must be named.
+ARG CUDAARCHS="75;80;86;89;90a;120;90-virtual"
 RUN ./dev build && cpack --config build/CPackConfig.cmake
 
 # CUDA's runtime is linked in, and NVIDIA's container toolkit brings the driver.

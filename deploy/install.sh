@@ -19,7 +19,7 @@ usage: sh install.sh ARCHIVE [OPTIONS]      check a bundle, then make it the act
   --sums FILE       the archive's SHA-256 sum: by default ARCHIVE.sha256
   --device auto     warn if no GPU is visible, and refuse one that cannot be used (the default)
            cuda     also refuse a machine without a GPU
-           cpu      do not look at the GPU
+           cpu      do not check the GPU
 END
 }
 
@@ -195,8 +195,10 @@ check_system() {
   check_abi "$1"
   check_libraries "$1"
   check_gpu "$1"
+  hint=''
+  [ "$device" != cuda ] || hint="; if a server holds the GPU, $without_card"
   "$1/bin/lockstep" doctor --device "$device" </dev/null >&2 ||
-    die "the self-test, lockstep doctor --device $device, failed"
+    die "the self-test, lockstep doctor --device $device, failed$hint"
 }
 
 # --- The prefix.

@@ -68,7 +68,10 @@ def test_a_library_that_the_system_lacks_is_named(machine):
 
 
 def test_a_failed_self_test_is_refused(machine):
-    assert "self-test" in machine.refusal(machine.bundle("2"), DOCTOR_EXIT="1")
+    archive = machine.bundle("2")
+    assert "self-test" in machine.refusal(archive, DOCTOR_EXIT="1")
+    machine.add_cards("9.0")
+    assert "--device cpu installs it" in machine.refusal(archive, DOCTOR_EXIT="1")
 
 
 def test_nothing_is_unpacked_outside_the_bundles_folder(machine):
