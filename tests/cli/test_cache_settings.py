@@ -131,7 +131,8 @@ def test_the_chat_reads_only_what_is_new(terminal, gguf):
         chat = terminal("run", gguf, *SMALL, *flags)
         chat.prompt()
         chat.say(STORY)
-        shown = chat.say("Hello!")
+        bar = r"\r\x1b\[K(\[[= ]*\] +\d+%  reading the prompt)?"  # shown after half a second
+        shown = re.sub(bar, "", chat.say("Hello!"))
         chat.type("/exit\r")
         assert chat.wait() == 0
         counts = re.search(r"read (\d+) tokens at \S+ tok/s(?: \(after (\d+))?", shown).groups(0)

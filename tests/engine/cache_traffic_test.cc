@@ -62,13 +62,16 @@ class CacheTrafficTest : public CacheFixture {
   void run_traffic(Engine& engine, std::span<const Case> cases, const CacheOptions& budgets) {
     Heard heard;
     std::vector<Engine::RequestId> ids;
+    bool loading = false;  // from the disk, which takes any number of calls
     while (heard.size() < cases.size() || !engine.idle()) {
-      while (heard.size() < cases.size() && random() % (engine.idle() ? 3 : 12) == 0) {
+      while (!loading && heard.size() < cases.size() && random() % (engine.idle() ? 3 : 12) == 0) {
         const Request& request = cases[heard.size()].request;
         ids.push_back(engine.submit(request, heard.emplace_back(std::make_shared<Recording>())));
       }
+      const uint64_t steps = engine.stats().total_steps;
       engine.step();
-      if (!ids.empty() && random() % 24 == 0) engine.cancel(ids.back());
+      if (!loading && !ids.empty() && random() % 24 == 0) engine.cancel(ids.back());
+      loading = !engine.idle() && engine.stats().total_steps == steps;
       const auto [on_device, on_host, on_disk] = engine.stats().cache.bytes;
       // The pages of a hit that is on its way are not yet a lane's.
       const bool may_be_loading = engine.idle() ? engine.has_chores() : engine.stats().queued > 0;

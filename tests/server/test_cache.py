@@ -1,6 +1,7 @@
 """The prefix cache through the APIs: what is reused, by whom, and what a reply says of it."""
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from os.path import commonprefix
 
@@ -49,7 +50,12 @@ def test_a_reply_says_what_was_reused_and_where_its_prompt_differed(server, api)
 
 def test_message_start_has_the_cached_tokens(apis):
     salt = fresh_salt()
-    _, warm = (apis[Messages, True].ask(RULES, limit=1, cache_salt=salt) for _ in range(2))
+    apis[Messages, True].ask(RULES, limit=1, cache_salt=salt)
+    for _ in range(10):  # message_start waits only a second for its lane
+        began = time.monotonic()
+        warm = apis[Messages, True].ask(RULES, limit=1, cache_salt=salt)
+        if time.monotonic() - began < 1:
+            break
     usage = warm.events[0]["message"]["usage"]
     assert usage["cache_read_input_tokens"] == warm.cached_tokens > 0
     assert usage["input_tokens"] == warm.prompt_tokens - warm.cached_tokens

@@ -7,6 +7,7 @@ import random
 import select
 import shutil
 import signal
+import time
 
 import pytest
 from cache_cases import ask, ids, scored
@@ -72,7 +73,8 @@ def kill_in_a_write(server, folder, skipped, bodies):
     with watch_creations(folder) as watch, Wire(server) as wire:
         sent = [next(bodies)]
         complete(wire, sent[-1])
-        while len(sent) < 100:
+        deadline = time.monotonic() + PATIENCE
+        while len(sent) < 100 or time.monotonic() < deadline:
             ready, _, _ = select.select([watch, wire.socket], [], [], PATIENCE)
             if watch not in ready:
                 assert wire.response().status == 200

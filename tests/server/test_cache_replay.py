@@ -135,7 +135,9 @@ def test_an_edit_late_in_a_long_prompt_reads_little_of_what_precedes_it(start_se
     shared = len(commonprefix([original, edited]))
     assert shared > 2 * 2048
     _, reply = (ask(server, body, path="/v1/chat/completions") for body in bodies)
-    before_edit = server.tokens_read() - len(original) - (len(edited) - shared)
+    read = len(edited) - reply["cache"]["reused_tokens"]
+    server.wait_until(lambda: server.tokens_read() == len(original) + read)
+    before_edit = read - (len(edited) - shared)
     print(f"an edit at {shared} of {len(original)} tokens read {before_edit} before it")
     assert before_edit <= 2048
     assert reply["cache"]["first_difference"] == {"token": shared, "message": 0}

@@ -166,11 +166,14 @@ def test_clients_wait_while_file_descriptors_lack(start_server):
 
 def test_silent_and_slow_clients_are_dropped(start_server):
     server = start_server("--idle-timeout", 1, *LONG_CONTEXT)
-    with Wire(server) as idle, Wire(server) as stalled, Wire(server) as slow, Wire(server) as deaf:
+    with ExitStack() as stack:
+        # Each speaks as soon as it has connected, or else it too would count as idle.
+        wires = (stack.enter_context(Wire(server)) for _ in range(4))
+        idle = next(wires)
         bulky = {"model": "x" * 1000, "logprobs": 20, "n": 4}  # to fill the socket soon
-        complete(deaf, ENDLESS | bulky | {"stream": True})
-        stalled.write(POST + b"Content-Length: 5\r\n\r\n{")
-        slow.write(POST + b"Padding: ")
+        complete(next(wires), ENDLESS | bulky | {"stream": True})
+        stalled = next(wires).write(POST + b"Content-Length: 5\r\n\r\n{")
+        slow = next(wires).write(POST + b"Padding: ")
         server.wait_until(lambda: select.select([slow.write(b"x").socket], [], [], 0.1)[0])
         assert slow.response().status == stalled.response().status == 408
         assert idle.is_closed()

@@ -133,6 +133,9 @@ def test_a_crowd_is_answered_as_each_alone_and_leaves_nothing_behind(start_serve
         server.wait_until(lambda: process.handles() == at_start)
         return process.resident_kib()
 
+    # Memory counts only once it is touched, so use every lane, with large steps.
+    prompts = [[lane + 1] * 60 for lane in range(8)]
+    ask(server, ("/v1/completions", {"prompt": prompts, "max_tokens": 2, "stream": False}))
     warm = settle_after(range(500, 600))
     end = settle_after(range(500))
     print(f"resident: {warm} KiB warm, {end} KiB at the end; threads and files: {at_start}")
