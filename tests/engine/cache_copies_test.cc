@@ -104,8 +104,8 @@ class CacheCopiesTest : public CacheFixture {
   Request filling(int pages) { return asking(random_tokens(random, pages * kPageTokens + 1)); }
 
   void expect_hit(Engine& engine, const Request& request, CacheTier tier) {
-    Engine plain(device(), model, {.context = kContext});
     const auto warm = complete(engine, request);
+    Engine plain(device(), model, {.context = kContext});
     EXPECT_EQ(warm->cache.reused, request.prompt.size() - 1);
     EXPECT_EQ(warm->cache.tier, tier);
     EXPECT_TRUE(warm->reply == complete(plain, request)->reply);
@@ -160,6 +160,36 @@ TEST_P(CacheCopiesTest, AStepWaitsOnlyForThePagesThatItWrites) {
   EXPECT_EQ(late->here, 0);
   expect_hit(engine, first, CacheTier::kHost);
   expect_hit(engine, second, CacheTier::kHost);
+}
+
+// Both leave at once, so one of them can come back to places that are free before it has left.
+TEST_P(CacheCopiesTest, AHitWaitsForPagesThatAreStillLeaving) {
+  for (const int asked : {0, 1}) {
+    Engine engine(*late, model, tight(0));
+    const std::array requests{filling(3), filling(3)};
+    for (const Request& request : requests) submit(engine, asking(request.prompt, 50));
+    for (int i = 0; i < 12; ++i) engine.step();
+    engine.cancel_all();
+    expect_hit(engine, requests[asked], CacheTier::kHost);
+  }
+}
+
+TEST_P(CacheCopiesTest, AHitWaitsForACheckpointThatIsStillLeaving) {
+  Engine engine(*late, model, tight(4));
+  const Request first = filling(1);
+  complete(engine, first);
+  for (int i = 0; i < 3; ++i) complete(engine, asking(filling(1).prompt, 0));
+  expect_hit(engine, first, CacheTier::kHost);
+}
+
+// The older one's pages leave as it ends, and the younger one's come back into their places.
+TEST_P(CacheCopiesTest, SwappedPagesWaitForTheirPlaces) {
+  Engine engine(*late, model, tight(0));
+  const Request older = filling(3);
+  complete_all(engine, std::vector{asking(older.prompt, 4 * kPageTokens),
+                                   asking(filling(2).prompt, 4 * kPageTokens)});
+  EXPECT_GT(engine.stats().total_pages_swapped_out, 0);
+  expect_hit(engine, older, CacheTier::kHost);
 }
 
 TEST_P(CacheCopiesTest, EntriesGoToTheDiskFromWhereverTheyLieWhileOthersTakeTheirPlace) {
