@@ -13,8 +13,8 @@
 #include "cli/loading.h"
 #include "engine/cache/tier_name.h"
 #include "engine/evaluation/quality.h"
-#include "engine/profile/summary.h"
 #include "engine/memory_fit.h"
+#include "engine/profile/summary.h"
 
 namespace lockstep::cli {
 
