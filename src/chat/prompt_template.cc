@@ -83,8 +83,8 @@ void add_conversation(Json& data, const auto& messages, const std::vector<Tool>&
     }
     if (!message.calls.empty()) entry["tool_calls"] = calls_json(message.calls);
     for (const ToolCall& call : message.calls) {
-      // Any number of results may repeat it.
-      if (call.name.size() <= kMaxTagName) called[call.id] = call.name;
+      called[call.id] = call.name;
+      if (call.name.size() > kMaxTagName) called.erase(call.id);  // each result would repeat it
     }
   }
 }

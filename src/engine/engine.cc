@@ -82,7 +82,7 @@ struct Engine::Parts {
   void start(Sequence& sequence) {
     sequence.slot = slots.take();
     const CacheReport report = cache ? cache->start(sequence) : CacheReport{};
-    pager.fill(sequence);
+    pager.fill_beside(sequence, static_cast<int>(running.size()) - 1);
     round.sampler().start(sequence.slot, sequence.request.sampling, sequence.request.prompt, {});
     if (speculator) speculator->start(sequence.slot);
     isolate(sequence, [&] { sequence.listener->on_start(report); });

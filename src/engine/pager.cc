@@ -137,6 +137,15 @@ void Pager::fill(Sequence& sequence) {
   }
 }
 
+void Pager::fill_beside(Sequence& sequence, int others) {
+  const int missing = pages_missing(sequence);
+  const int left = missing > pool_.free() ? std::min(others, pool_.available() - missing) : 0;
+  std::vector<int32_t> first(left);
+  for (int i = 0; i < left; ++i) first[i] = pool_.take(missing + left - i);
+  fill(sequence);
+  for (const int32_t page : first | std::views::reverse) pool_.give_back(page);
+}
+
 std::span<std::byte> Pager::bytes_of(int32_t swap_page) const {
   return {swap_area_.get() + swap_page * page_bytes_, page_bytes_};
 }

@@ -47,6 +47,9 @@ class Pager {
   bool has_room(const Sequence& newcomer, std::span<const Sequence> running) const;
   // Gives a sequence the pages that it lacks. There must be room.
   void fill(Sequence& sequence);
+  // The same for a newcomer. If the prefix cache must give up pages for it, the first to be ready
+  // are left for the others, which would else wait for the last.
+  void fill_beside(Sequence& sequence, int others);
   // After the newcomers: lends a page to each sequence whose own do not cover `reach` more
   // positions, where there is one to spare. provide() takes the loans back.
   void lend(std::span<Sequence> running, int reach);

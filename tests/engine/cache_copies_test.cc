@@ -131,35 +131,61 @@ TEST_P(CacheCopiesTest, CheckpointsLeaveOnAnotherThread) {
   }
 }
 
-// Here no copy may run before the step that precedes its page's, as if each took that long.
-TEST_P(CacheCopiesTest, AStepWaitsOnlyForThePagesThatItWrites) {
-  std::mutex mutex;
-  std::condition_variable stepped;
+// Holds back the copy of the n-th page until `steps_before(n)` steps have begun.
+class Gate : public WatchedDevice {
+ public:
+  Gate(LateDevice& late, const std::function<size_t(size_t)>& steps_before)
+      : WatchedDevice(late, [this] { note_step(); }) {
+    late.before_page = [this, steps_before](int32_t page) {
+      std::unique_lock lock(mutex_);
+      pages.insert(page);
+      const auto due = [&] { return steps >= steps_before(pages.size()); };
+      stuck = stuck || !stepped_.wait_for(lock, 60s, due);
+    };
+  }
+
   size_t steps = 0;
   std::set<int32_t> pages;
   bool stuck = false;
-  WatchedDevice watched(*late, [&] {
-    const std::lock_guard lock(mutex);
+
+ private:
+  void note_step() {
+    const std::lock_guard lock(mutex_);
     ++steps;
-    stepped.notify_all();
-  });
-  late->before_page = [&](int32_t page) {
-    std::unique_lock lock(mutex);
-    pages.insert(page);
-    stuck = stuck || !stepped.wait_for(lock, 60s, [&] { return steps >= pages.size(); });
-  };
+    stepped_.notify_all();
+  }
+
+  std::mutex mutex_;
+  std::condition_variable stepped_;
+};
+
+TEST_P(CacheCopiesTest, AStepWaitsOnlyForThePagesThatItWrites) {
+  Gate gate(*late, [](size_t page) { return page; });
   EngineOptions options = tight(16);
   options.lanes = 1;  // so that a step has no more rows than a page
-  Engine engine(watched, model, options);
+  Engine engine(gate, model, options);
   const Request first = filling(kPages - 1), second = filling(kPages - 1);
   complete(engine, first);
-  steps = 0;
+  gate.steps = 0;
   complete(engine, second);
-  EXPECT_FALSE(stuck);
-  EXPECT_EQ(pages.size(), kPages - 1);
+  EXPECT_FALSE(gate.stuck);
+  EXPECT_EQ(gate.pages.size(), kPages - 1);
   EXPECT_EQ(late->here, 0);
   expect_hit(engine, first, CacheTier::kHost);
   expect_hit(engine, second, CacheTier::kHost);
+}
+
+TEST_P(CacheCopiesTest, AReplyDoesNotWaitForThePagesThatAPromptDisplaces) {
+  Gate gate(*late, [](size_t page) { return page < 5 ? 0 : 3; });
+  Engine engine(gate, model, tight(16));
+  complete(engine, filling(kPages - 1));
+  submit(engine, asking(random_tokens(random, kPageTokens - 2), 4));
+  engine.step();
+  gate.steps = 0;
+  // In its third step the prompt is at its own third page, and the reply needs a new one.
+  complete(engine, filling(kPages - 3));
+  EXPECT_FALSE(gate.stuck);
+  EXPECT_EQ(gate.pages.size(), kPages - 1);
 }
 
 // Both leave at once, so one of them can come back to places that are free before it has left.

@@ -63,7 +63,7 @@ struct CallRules {
   std::shared_ptr<const ToolTypes> tools;  // without them it is not
   bool single = false;                     // whatever follows the first call is text
   // A guide holds the calls to the template's form, so no slip is looked for: a value ends at the
-  // first "\n</parameter>", and only <tool_call> begins a call.
+  // first line that begins with </parameter>, and only <tool_call> begins a call.
   bool exact = false;
 };
 

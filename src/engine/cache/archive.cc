@@ -86,8 +86,7 @@ void Archive::write_some(bool idle) {
   for (const Item& item : unwritten(node)) {
     if (!item.copies().in_memory()) break;
     if (copied > kSlice) return;
-    auto [contents, filling] = tiers_.copy_of(item);
-    disk_.write(entry_of(item), std::move(contents), std::move(filling));
+    disk_.write(entry_of(item), tiers_.copy_of(item));
     item.copies().disk = true;
     used_ += cost_of(item.part);
     copied += cost_of(item.part);

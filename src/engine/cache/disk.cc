@@ -125,20 +125,20 @@ void Disk::make_room(size_t own) {
   }
 }
 
-void Disk::write(Entry entry, Bytes contents, Pending filling) {
+void Disk::write(Entry entry, Filling contents) {
   Parts& parts = *parts_;
   {
     const std::lock_guard lock(parts.mutex);
     parts.backlog += entry.bytes;
   }
-  parts.worker.post([&parts, entry = std::move(entry), contents = std::move(contents),
-                     filling = std::move(filling)] {
+  parts.worker.post([&parts, entry = std::move(entry), contents = std::move(contents)] {
     try {
-      filling.get();
+      contents.job.get();
     } catch (const std::exception&) {
       return parts.note_written(entry, std::make_error_code(std::errc::io_error));
     }
-    parts.note_written(entry, write_entry(parts.folder, parts.identity, entry, contents.get()));
+    parts.note_written(entry,
+                       write_entry(parts.folder, parts.identity, entry, contents.bytes.get()));
   });
 }
 

@@ -10,7 +10,6 @@
 #include <string_view>
 #include <vector>
 
-#include "base/worker.h"
 #include "engine/cache/entry_file.h"
 
 namespace lockstep::cache {
@@ -32,8 +31,7 @@ class Disk {
   // one's.
   void make_room(size_t own);
 
-  // Once the job that fills the contents is done.
-  void write(Entry entry, Bytes contents, Pending filling);
+  void write(Entry entry, Filling contents);
   // Null unless the file is whole and is just this entry.
   std::future<Bytes> read(Entry entry);
   void remove(const EntryName& name);

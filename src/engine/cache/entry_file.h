@@ -10,11 +10,24 @@
 #include <system_error>
 #include <vector>
 
+#include "base/worker.h"
 #include "engine/cache/key.h"
 
 namespace lockstep::cache {
 
 using Bytes = std::unique_ptr<std::byte[]>;
+
+// Bytes that a job may still be filling, and that are not freed under it.
+struct Filling {
+  explicit Filling(Bytes empty) : bytes(std::move(empty)) {}
+  Filling(Filling&&) = default;
+  ~Filling() {
+    if (job.valid()) job.wait();
+  }
+
+  Bytes bytes;
+  Pending job;
+};
 
 // The two things that the cache keeps at a place in a prompt.
 enum Part { kPage, kState, kParts };

@@ -142,10 +142,11 @@ void Tiers::promote(std::span<Node* const> nodes, std::span<Bytes> contents, con
   }
 }
 
-std::pair<Bytes, Pending> Tiers::copy_of(const Item& item) {
-  Bytes bytes = allocate(sizes_[item.part]);
-  start_copy(item, bytes.get());
-  return {std::move(bytes), item.copies().copying};
+Filling Tiers::copy_of(const Item& item) {
+  Filling copy(allocate(sizes_[item.part]));
+  start_copy(item, copy.bytes.get());
+  copy.job = item.copies().copying;
+  return copy;
 }
 
 void Tiers::survey(const Node* favourite) {

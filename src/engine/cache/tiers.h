@@ -10,7 +10,6 @@
 #include <memory>
 #include <optional>
 #include <span>
-#include <utility>
 #include <vector>
 
 #include "base/worker.h"
@@ -48,8 +47,8 @@ class Tiers {
   bool crowded() const;
   void free_cell();
 
-  // Of something in memory. The bytes must outlive the job that fills them.
-  std::pair<Bytes, Pending> copy_of(const Item& item);
+  // Of something in memory.
+  Filling copy_of(const Item& item);
   // Ranks the tree, and drops from memory what is useless.
   void survey(const Node* favourite = nullptr);
 

@@ -24,7 +24,7 @@ constexpr int checkpoint_within(int shared) {
   return shared > 0 ? (shared - 1) / kPageTokens * kPageTokens : 0;
 }
 
-// Where a page or a checkpoint lies. It is never both on the device and on the host.
+// Where a page or a checkpoint lies. Only as it moves is it both on the device and on the host.
 struct Copies {
   static constexpr int32_t kNone = -1;
 

@@ -18,7 +18,8 @@ Node add_schema(Builder& builder, std::string_view schema);
 Node add_arguments(Builder& builder, std::string_view schema, size_t* steps = nullptr);
 
 // An object written as a run of  open KEY after_key VALUE closer after_value.  A value that is a
-// string stands as it is, up to the first closer; any other is JSON.
+// string stands as it is, up to the first closer; any other is JSON. If after_key ends as the
+// closer begins, an empty string may have that byte just once.
 struct Tags {
   std::string_view open;
   std::string_view after_key;
