@@ -5,6 +5,7 @@
 
 #include "base/letter_case.h"
 #include "chat/reply_parser.h"
+#include "text/utf8.h"
 
 namespace lockstep::tasks {
 namespace {
@@ -14,11 +15,17 @@ using Json = nlohmann::json;
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_letter_or_digit(char c) { return is_digit(c) || (c >= 'a' && c <= 'z'); }
 
-// In lower case, with one space for each run of whitespace, and without the marks that wrap or
-// close an answer, unless it is nothing else.
+// In lower case and normal form, with one space for each run of whitespace, and without the marks
+// that wrap or close an answer, unless it is nothing else.
 std::string plain(std::string_view text) {
   std::string result;
-  for (const char c : lower_case(trimmed(text))) {
+  std::string letters = lower_case(to_nfc(text));
+  for (const std::string_view unbreaking : {"\u00A0", "\u202F"}) {
+    for (size_t at = 0; (at = letters.find(unbreaking, at)) != std::string::npos;) {
+      letters.replace(at, unbreaking.size(), unbreaking.size(), ' ');
+    }
+  }
+  for (const char c : trimmed(letters)) {
     const bool space = c == ' ' || (c >= '\t' && c <= '\r');
     if (!space || !result.ends_with(' ')) result += space ? ' ' : c;
   }

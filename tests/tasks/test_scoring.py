@@ -42,6 +42,11 @@ def answers(*texts):
             ["112", "= -12", "0.12", "12 or 13"],
         ),
         (
+            {"answer": "in\u00a0Reykjavi\u0301k"},
+            ["In Reykjav\u00edk.", "in\u202f Reykjavi\u0301k\u00a0"],
+            ["in Reykjavik"],
+        ),
+        (
             {"answer": 12, "match": "contains"},
             ["123, 12, 1", "Take 12. Then", "(12)"],
             ["12.5", "12,000", "a12", "120"],
