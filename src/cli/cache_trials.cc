@@ -52,13 +52,13 @@ std::vector<Trial> make_cache_trials(std::span<const Trial> trials, Engine& cold
           trial_of("second of a pair", seeded, edited(other, 3 * kPageTokens + 10), 3)};
 }
 
-CacheOptions cache_for_trials(CacheTier memory, const MemoryPlan& plan, const std::string& folder) {
+CacheOptions cache_for_trials(CacheTier tier, const MemoryPlan& plan, const std::string& folder) {
   // The device gives half of its budget to checkpoints.
   const size_t bytes = 2 * std::max(kCheckpoints * plan.cache.checkpoint_bytes,
                                     kPages * (plan.kv_bytes / plan.capacity.pages));
   return {.on = true,
-          .device_bytes = memory == CacheTier::kDevice ? bytes : 0,
-          .host_bytes = memory == CacheTier::kHost ? bytes : 0,
+          .device_bytes = tier == CacheTier::kDevice ? bytes : 0,
+          .host_bytes = tier == CacheTier::kHost ? bytes : 0,
           .folder = folder,
           .disk_bytes = 2 * bytes};
 }

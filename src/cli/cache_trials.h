@@ -17,8 +17,8 @@ inline constexpr int kCacheTrialContext = 6 * kPageTokens;
 // and two that arrive together. `cold`, which has no cache, writes the reply that is continued.
 std::vector<Trial> make_cache_trials(std::span<const Trial> trials, Engine& cold);
 
-// Room for all that they leave, in one tier of memory and in `folder`. `plan` has any cache.
-CacheOptions cache_for_trials(CacheTier memory, const MemoryPlan& plan, const std::string& folder);
+// Room for all that they leave, in `folder` and in that tier alone. `plan` has any cache.
+CacheOptions cache_for_trials(CacheTier tier, const MemoryPlan& plan, const std::string& folder);
 
 CacheHits count_hits(std::span<const Trial> trials, const Outcome& outcome, CacheTier tier);
 

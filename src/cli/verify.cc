@@ -128,7 +128,7 @@ class Verification {
     add_cache_checks(name + ", ", options, checks);
   }
 
-  // The second engine is the restart, and has the host's memory in place of the device's.
+  // The second engine is the restart, and has only what the first left on the disk.
   void add_cache_checks(const std::string& prefix, EngineOptions options,
                         std::vector<Check>& checks) const {
     if (!tries_cache_) return;
@@ -137,7 +137,7 @@ class Verification {
     options.cache.on = true;
     for (const CacheTier tier : {CacheTier::kDevice, CacheTier::kDisk, CacheTier::kHost}) {
       checks.push_back({.name = fmt::format("{}{} cache", prefix, tier_name(tier)),
-                        .engine = tier == CacheTier::kHost ? std::nullopt : std::optional(options),
+                        .engine = options,
                         .arrival = Arrival::kInTurn,
                         .tier = tier});
     }
@@ -145,11 +145,10 @@ class Verification {
 
   void load(EngineOptions options, std::optional<CacheTier> tier) {
     loaded_.reset();
-    if (tier == CacheTier::kDevice) folder_.emplace(std::filesystem::temp_directory_path());
+    if (tier && tier != CacheTier::kDisk) folder_.emplace(std::filesystem::temp_directory_path());
     if (tier) {
-      options.cache =
-          cache_for_trials(tier == CacheTier::kDevice ? *tier : CacheTier::kHost,
-                           plan_memory(*device_, *files_.checkpoint, options), folder_->path());
+      options.cache = cache_for_trials(*tier, plan_memory(*device_, *files_.checkpoint, options),
+                                       folder_->path());
     }
     loaded_.emplace(settings_, *device_, *files_.checkpoint, options);
   }
@@ -162,11 +161,7 @@ class Verification {
     }
     StatusLine status(settings_);
     status.show(check.name);
-    std::vector<Trial> trials = check.tier ? cache_trials_ : trials_;
-    if (check.tier == CacheTier::kHost) {
-      for (Trial& trial : trials) trial.request.cache.scope = "not yet on the disk";
-    }
-    return run_trials(*loaded_->engine, trials, check.arrival);
+    return run_trials(*loaded_->engine, check.tier ? cache_trials_ : trials_, check.arrival);
   }
 
   VerifyReport heading() const {

@@ -349,6 +349,55 @@ TEST_P(CacheTest, ADamagedEntryIsAMissAndIsWrittenAgain) {
   }
 }
 
+TEST_P(CacheTest, ACheckpointIsReadFromTheDiskOnce) {
+  const std::vector<Token> prompt = fresh(200);
+  {
+    Engine engine(device(), model, with_disk());
+    report(engine, prompt);
+    engine.flush_cache();
+  }
+  Engine engine(device(), model, with_disk());
+  const auto first = complete(engine, asking(prompt)), second = complete(engine, asking(prompt));
+  EXPECT_THAT(first->cache, FieldsAre(192, 193, 0, kDisk));
+  EXPECT_THAT(second->cache, FieldsAre(192, 200, 0, kDevice));
+  EXPECT_TRUE(first->reply == second->reply);
+}
+
+TEST_P(CacheTest, OneMissMendsAllThePagesOfAPrompt) {
+  const std::vector<Token> prompt = fresh(400);
+  const auto reused_after_start = [&] {
+    Engine engine(device(), model, with_disk());
+    const int reused = report(engine, prompt).reused;
+    engine.flush_cache();
+    return reused;
+  };
+  reused_after_start();
+  for (const fs::path& file : folder.files()) {
+    if (file.extension() == ".page") flip_byte(file, fs::file_size(file) / 2);
+  }
+  EXPECT_EQ(reused_after_start(), 0);
+  EXPECT_EQ(reused_after_start(), 384);
+}
+
+TEST_P(CacheTest, AConversationIsWrittenAgainIfItsFolderIsDeleted) {
+  const std::vector<Token> prompt = fresh(200), next = parted(prompt, 200, 100);
+  {
+    Engine engine(device(), model, with_disk());
+    report(engine, prompt);
+    engine.flush_cache();
+  }
+  {
+    Engine engine(device(), model, with_disk());
+    report(engine, prompt);
+    fs::remove_all(folder.path());
+    report(engine, next);
+    engine.flush_cache();
+  }
+  Engine engine(device(), model, with_disk());
+  EXPECT_EQ(report(engine, next).reused, 256);
+  EXPECT_EQ(fs::status(folder.files().front().parent_path()).permissions(), fs::perms::owner_all);
+}
+
 TEST_P(CacheTest, ADiskThatRefusesWritesCostsNoRequest) {
   const std::vector<Token> prompt = fresh(200);
   rlimit usual{};

@@ -95,6 +95,7 @@ void Archive::write_some(bool idle) {
 }
 
 bool Archive::make_room(Node& node) {
+  note_deletions(node);
   tiers_.survey();
   const Item wanted{&node, kState};
   if (wanted.copies().rank == kUseless) return false;
@@ -115,6 +116,15 @@ void Archive::erase(const Item& item) {
   if (!std::exchange(item.copies().disk, false)) return;
   used_ -= cost_of(item.part);
   disk_.remove({item.node->key, item.part});
+}
+
+// A user may delete files at any time. Whoever does so takes the oldest, and so a path's first.
+void Archive::note_deletions(Node& node) {
+  const auto deleted = [&](const Item& item) {
+    return item.copies().disk && disk_.lacks({item.node->key, item.part});
+  };
+  if (!deleted({path_to(node).front(), kPage})) return;
+  for (const Item& item : ranked(tree_, deleted)) erase(item);
 }
 
 // The rest of the checkpoint that was being written would be of no use.

@@ -34,11 +34,13 @@ class Archive {
   // What has arrived. Null if the file was no good, which is then forgotten.
   Bytes take(const Item& item);
   void forget_requests() { reads_.clear(); }
+  // Removes its file, if it has one.
+  void erase(const Item& item);
 
  private:
   void enter_found();
   bool make_room(Node& node);
-  void erase(const Item& item);
+  void note_deletions(Node& node);
   void note_failures();
   void pop_offer();
   Entry entry_of(const Item& item) const;

@@ -46,12 +46,11 @@ void remove_file(const fs::path& path) {
 }
 
 // Only its owner can change a folder's mode, so this also refuses one that another user has made.
-void make_private_folder(const fs::path& folder) {
+std::error_code make_private_folder(const fs::path& folder) {
   std::error_code error;
   fs::create_directories(folder, error);
   if (!error) fs::permissions(folder, fs::perms::owner_all, error);
-  if (error)
-    fail("cannot use {} for the cache: {}", folder.parent_path().string(), error.message());
+  return error;
 }
 
 }  // namespace
@@ -90,7 +89,9 @@ Disk::Disk(const fs::path& folder, std::string_view identity, size_t budget)
   parts.identity = key_of(identity);
   parts.folder = folder / hex(parts.identity);
   parts.budget = budget;
-  make_private_folder(parts.folder);
+  if (const std::error_code error = make_private_folder(parts.folder)) {
+    fail("cannot use {} for the cache: {}", folder.string(), error.message());
+  }
 
   std::vector<Listed> own;
   for (const fs::directory_entry& each : list(folder)) {
@@ -137,8 +138,9 @@ void Disk::write(Entry entry, Filling contents) {
     } catch (const std::exception&) {
       return parts.note_written(entry, std::make_error_code(std::errc::io_error));
     }
-    parts.note_written(entry,
-                       write_entry(parts.folder, parts.identity, entry, contents.bytes.get()));
+    std::error_code error = make_private_folder(parts.folder);  // it may have been deleted
+    if (!error) error = write_entry(parts.folder, parts.identity, entry, contents.bytes.get());
+    parts.note_written(entry, error);
   });
 }
 
@@ -150,6 +152,11 @@ std::future<Bytes> Disk::read(Entry entry) {
 
 void Disk::remove(const EntryName& name) {
   parts_->worker.post([path = parts_->folder / file_name(name)] { remove_file(path); });
+}
+
+bool Disk::lacks(const EntryName& name) {
+  std::error_code ignored;
+  return await_backlog(0, {}) && !fs::exists(parts_->folder / file_name(name), ignored);
 }
 
 std::vector<EntryName> Disk::take_failures() {

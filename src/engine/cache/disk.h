@@ -35,6 +35,8 @@ class Disk {
   // Null unless the file is whole and is just this entry.
   std::future<Bytes> read(Entry entry);
   void remove(const EntryName& name);
+  // It has no file, and no write is under way that could make one. This alone does not queue.
+  bool lacks(const EntryName& name);
 
   // The writes that have failed since the last call. Each kind of failure is logged once.
   std::vector<EntryName> take_failures();

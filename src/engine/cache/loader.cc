@@ -53,7 +53,13 @@ bool Loader::load_pages(std::span<Node* const> path, bool idle) {
     if (!node->page().host) {
       if (!archive_->arrived({node, kPage}, idle)) break;
       read = archive_->take({node, kPage});
-      if (!read) return false;
+      if (!read) {
+        // These are about to be read as a prompt, so they need not be found out one by one.
+        for (Node* later : std::ranges::subrange(std::ranges::find(missing, node), missing.end())) {
+          archive_->erase({later, kPage});
+        }
+        return false;
+      }
     }
     slowest_ = std::max(slowest_, read ? CacheTier::kDisk : CacheTier::kHost);
     contents.push_back(std::move(read));

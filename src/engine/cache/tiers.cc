@@ -108,6 +108,7 @@ void Tiers::restore(Node& node, int slot, const std::byte* otherwise) {
     store_->copy(region, {from, region.size()});
     from += region.size();
   }
+  if (!state.in_memory()) keep_state(node, slot);
 }
 
 void Tiers::free_pages(int count, const Node* favourite) {

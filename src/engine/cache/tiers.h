@@ -34,7 +34,7 @@ class Tiers {
   void keep(std::span<Node* const> path, std::span<int32_t> pages, int slot);
   // Appends the pages of these nodes, which are on the device, to a sequence's.
   void share(std::span<Node* const> path, std::vector<int32_t>& pages);
-  // Gives a slot a checkpoint: the one in memory, or else these bytes.
+  // Gives a slot a checkpoint: the one in memory, or else these bytes, which it then keeps.
   void restore(Node& node, int slot, const std::byte* otherwise);
 
   // Keeps the idle pages within their budget.
