@@ -58,6 +58,7 @@ bool Loader::load_pages(std::span<Node* const> path, bool idle) {
         for (Node* later : std::ranges::subrange(std::ranges::find(missing, node), missing.end())) {
           archive_->erase({later, kPage});
         }
+        archive_->forget_requests();
         return false;
       }
     }
