@@ -66,7 +66,7 @@ add_libraries() {
 
 add_cuda() {
   local nvcc version toolkit terms
-  nvcc=$(realpath "$(command -v "$(cached CMAKE_CUDA_COMPILER)")")
+  nvcc=$(cached CMAKE_CUDA_COMPILER)
   version=$("$nvcc" --version | sed -n 's/.*, V\([0-9.]*\)$/\1/p')
   echo "cuda $version"
   case $version in
@@ -77,8 +77,9 @@ add_cuda() {
   echo "kernels $(cached LOCKSTEP_CUDA_ARCHITECTURES |
     sed -E 's/([^;]+)/sm_\1/g; s/sm_([^;]+)-virtual/compute_\1/g; s/;/ /g')"
 
+  # The compiler is asked for its folder, since the one on the PATH may be a script that calls it.
+  toolkit=$("$nvcc" --dryrun -E -x cu /dev/null 2>&1 | sed -n 's|^#\$ _HERE_=\(.*\)/bin$|\1|p')
   # CUDA's runtime is linked in. Where its terms are depends on who packaged the toolkit.
-  toolkit=${nvcc%/bin/*}
   for terms in "$toolkit"/EULA.txt "$toolkit"/dist-info/nvidia_cuda_runtime*/licenses/* \
     /usr/share/doc/{cuda-cudart-"${version%%.*}"*,nvidia-cuda-toolkit}/copyright; do
     if [[ -f $terms ]]; then cp "$terms" "$licences/cuda"; return; fi

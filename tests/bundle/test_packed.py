@@ -4,14 +4,16 @@ import json
 import re
 import shutil
 import subprocess
+import tarfile
 from pathlib import Path
 
 import pytest
 
 PACK = Path(__file__).resolve().parents[2] / "tools" / "pack.sh"
 
+pytestmark = pytest.mark.skipif(not shutil.which("dpkg-query"), reason="dpkg has the licences")
 
-@pytest.mark.skipif(not shutil.which("dpkg-query"), reason="the licences come from dpkg")
+
 def test_the_bundle_answers_from_a_clean_prefix_with_its_own_libraries(bare, build, pocket):
     downloads = bare.home / "my downloads"
     subprocess.run([PACK, build, downloads], check=True)
@@ -44,3 +46,24 @@ def test_the_bundle_answers_from_a_clean_prefix_with_its_own_libraries(bare, bui
     assert {"libc"} <= system <= {"libc", "libm", "libresolv", "libstdc++", "libgcc_s"}
     for source in sources.values():
         assert (folder / "share" / "doc" / "lockstep" / "licences" / source).stat().st_size > 0
+
+
+def test_the_toolkit_is_found_behind_a_script_that_calls_its_compiler(bare, build):
+    cache = (build / "CMakeCache.txt").read_text()
+    if "\nLOCKSTEP_CUDA:BOOL=ON" not in cache:
+        pytest.skip("built without CUDA")
+    (line, nvcc), *_ = re.findall(r"^(CMAKE_CUDA_COMPILER:\w+=(.*))", cache, re.MULTILINE)
+    bare.add_tool("nvcc", f'exec "{nvcc}" "$@"')
+    wrapped = bare.home / "build"
+    wrapped.mkdir()
+    for name in "lockstep", "cmake_install.cmake":
+        (wrapped / name).symlink_to(build.resolve() / name)
+    (wrapped / "CMakeCache.txt").write_text(
+        cache.replace(line, f"CMAKE_CUDA_COMPILER:FILEPATH={bare.tools / 'nvcc'}")
+    )
+
+    subprocess.run([PACK, wrapped, bare.home], check=True)
+    (archive,) = bare.home.glob("*.tar.gz")
+    with tarfile.open(archive) as tar:
+        (terms,) = (entry for entry in tar if entry.name.endswith("/licences/cuda"))
+        assert b"NVIDIA" in tar.extractfile(terms).read()
