@@ -115,7 +115,9 @@ class Bench {
     }
     if (trace_) trace_->publish();
     status.clear();
-    BenchReport report{Setup(settings_, files_, *device_, loaded_), bandwidth_, std::move(results)};
+    BenchReport report{Setup(settings_, files_, *device_, loaded_),
+                       {.bandwidth = bandwidth_, .teraflops = settings_.bench.peak_teraflops},
+                       std::move(results)};
     report.turns = measure_turns(settings_, loaded_,
                                  folder_ ? [this] { restart(); } : std::function<void()>());
     report.schema_file = settings_.schema_file.value_or("");

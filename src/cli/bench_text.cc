@@ -39,7 +39,8 @@ void print_steps(const BenchReport& report) {
          result.digest.value_or("-"), result.lane_0_digest.value_or("-")});
   }
   if (table.size() == 1) return;
-  print("\nshare is of the memory bandwidth, measured as {:.1f} GB/s\n\n", report.bandwidth / 1e9);
+  print("\nshare is of the memory bandwidth, measured as {:.1f} GB/s\n\n",
+        report.limits.bandwidth / 1e9);
   print_table(table, "<>>>>>>>><<");
 }
 
@@ -83,7 +84,7 @@ void print_turns(const BenchReport& report) {
   print_table(table, ">><>><");
 }
 
-void print_profile(const BenchResult& result, double bandwidth) {
+void print_profile(const BenchResult& result, const profile::Limits& limits) {
   const profile::Summary& step = *result.profile;
   const auto row = [&](const profile::OpSummary& op, std::string phase) -> Table::value_type {
     return {std::move(phase),
@@ -96,20 +97,24 @@ void print_profile(const BenchResult& result, double bandwidth) {
             percent(op.seconds / step.seconds),
             figure(op.gap_seconds * 1e6, 1),
             op.bytes > 0 ? format_bytes(std::llround(op.bytes)) : "-",
-            percent(op.bandwidth_share(bandwidth)),
-            figure(op.teraflops(), 3)};
+            percent(op.bandwidth_share(limits)),
+            figure(op.teraflops(), 3),
+            percent(op.peak_share(limits))};
   };
   Table table{{"phase", "op", "shape", "route", "calls", "launches", "us", "of step", "gaps us",
-               "bytes", "share", "TFLOP/s"}};
+               "bytes", "share", "TFLOP/s", "of peak"}};
   for (const profile::OpSummary& op : step.ops) table.push_back(row(op, op.phase));
   table.push_back(row(step.total, "all"));
+  if (!limits.teraflops) {
+    for (Table::value_type& cells : table) cells.pop_back();
+  }
 
   print("\n{}: the mean of {} step{}, rows {}, clock {}, power {}\n", result.title(), step.steps,
         step.steps == 1 ? "" : "s", count(step.rows), sensor(step.megahertz, " MHz"),
         sensor(step.watts, " W"));
   print("{:.3f} ms: ops {:.3f}, gaps {:.3f}, host {:.3f}\n\n", step.seconds * 1e3,
         step.total.seconds * 1e3, step.total.gap_seconds * 1e3, step.host_seconds() * 1e3);
-  print_table(table, "<<<<>>>>>>>>");
+  print_table(table, "<<<<>>>>>>>>>");
 }
 
 }  // namespace
@@ -125,7 +130,7 @@ void print_text(const BenchReport& report) {
   print_rounds(report);
   print_turns(report);
   for (const BenchResult& result : report.results) {
-    if (result.profile) print_profile(result, report.bandwidth);
+    if (result.profile) print_profile(result, report.limits);
   }
 }
 

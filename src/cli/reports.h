@@ -178,7 +178,7 @@ struct TurnResult {
 
 struct BenchReport {
   Setup setup;
-  double bandwidth = 0;  // bytes a second
+  profile::Limits limits;
   std::vector<BenchResult> results;
   std::vector<TurnResult> turns;
   std::string schema_file;  // empty if the replies were free

@@ -175,21 +175,22 @@ Json round_object(const BenchResult& result) {
           {"tokens", round.tokens}};
 }
 
-Json figures_object(const profile::OpSummary& op, double bandwidth) {
+Json figures_object(const profile::OpSummary& op, const profile::Limits& limits) {
   return {{"calls", op.calls},
           {"launches", op.launches},
           {"ms", op.seconds * 1000},
           {"gap_ms", op.gap_seconds * 1000},
           {"bytes", op.bytes},
           {"flops", op.flops},
-          {"bandwidth_share", or_null(op.bandwidth_share(bandwidth))},
-          {"teraflops", or_null(op.teraflops())}};
+          {"bandwidth_share", or_null(op.bandwidth_share(limits))},
+          {"teraflops", or_null(op.teraflops())},
+          {"peak_share", or_null(op.peak_share(limits))}};
 }
 
-Json profile_object(const profile::Summary& step, double bandwidth) {
+Json profile_object(const profile::Summary& step, const profile::Limits& limits) {
   const auto named = [&](const profile::OpSummary& op) {
     Json object{{"phase", op.phase}, {"op", op.op}, {"shape", op.shape}, {"route", op.route}};
-    object.update(figures_object(op, bandwidth));
+    object.update(figures_object(op, limits));
     return object;
   };
   return {{"steps", step.steps},
@@ -198,11 +199,11 @@ Json profile_object(const profile::Summary& step, double bandwidth) {
           {"host_ms", step.host_seconds() * 1000},
           {"clock_mhz", or_null(step.megahertz)},
           {"power_watts", or_null(step.watts)},
-          {"total", figures_object(step.total, bandwidth)},
+          {"total", figures_object(step.total, limits)},
           {"ops", array_of(step.ops, named)}};
 }
 
-Json result_object(const BenchResult& result, bool forced, double bandwidth) {
+Json result_object(const BenchResult& result, bool forced, const profile::Limits& limits) {
   return {{"kind", result.kind_name()},
           {"length", result.length},
           {"depth", result.depth},
@@ -217,7 +218,7 @@ Json result_object(const BenchResult& result, bool forced, double bandwidth) {
           {"round", round_object(result)},
           {"digest", or_null(result.digest)},
           {"lane_0_digest", or_null(result.lane_0_digest)},
-          {"profile", result.profile ? profile_object(*result.profile, bandwidth) : Json()}};
+          {"profile", result.profile ? profile_object(*result.profile, limits) : Json()}};
 }
 
 Json turn_object(const TurnResult& turn) {
@@ -386,11 +387,12 @@ void print_json(const DoctorReport& report) {
 
 void print_json(const BenchReport& report) {
   Json object = setup_object(report.setup);
-  object["bandwidth_bytes_per_second"] = report.bandwidth;
+  object["bandwidth_bytes_per_second"] = report.limits.bandwidth;
+  object["peak_teraflops"] = or_null(report.limits.teraflops);
   const std::optional<int> forced = report.setup.drafter.options.forced;
   object["forced_accepted"] = or_null(forced);
   object["results"] = array_of(report.results, [&](const BenchResult& result) {
-    return result_object(result, forced.has_value(), report.bandwidth);
+    return result_object(result, forced.has_value(), report.limits);
   });
   object["turns"] = array_of(report.turns, turn_object);
   object["schema"] = path_or_null(report.schema_file);

@@ -202,6 +202,8 @@ std::vector<Setting> make_table() {
        "Timed runs of each case, of which the median counts (default: 3)"},
       {"profile", kBench, toggle(&S::Bench::profile),
        "Run each case once more, and report each op's time, launches and bytes"},
+      {"peak-tflops", kBench, one(&S::Bench::peak_teraflops, real_number(0.001F, 100'000)),
+       "With --profile, the device's sustained TFLOP/s, of which each op then gets its share"},
       {"trace", kBench, one(&S::Bench::trace_file, file_name()),
        "Run each case once more, and write a timeline that Perfetto opens"},
       {"url", kBenchUrl, one(&S::Bench::url, some_text()),

@@ -92,6 +92,7 @@ struct Settings {
     std::vector<int> lanes{1};
     int repeat = 3;
     bool profile = false;
+    std::optional<float> peak_teraflops;
     std::optional<std::string> trace_file;
     std::string url;  // empty to measure the engine itself
     std::string api_key;

@@ -45,6 +45,24 @@ def test_a_profile_adds_up(recorded):
         limit = report["bandwidth_bytes_per_second"] * total["ms"] / 1e3
         assert total["bandwidth_share"] == pytest.approx(total["bytes"] / limit)
         assert total["teraflops"] == pytest.approx(total["flops"] / total["ms"] / 1e9)
+        assert total["peak_share"] is report["peak_teraflops"] is None
+
+
+def test_arithmetic_is_a_share_of_the_peak_that_is_given(lockstep, gguf):
+    command = "bench", gguf, *CPU, "--prefill", 64, "--decode", 0, "--profile", "--peak-tflops"
+    report = lockstep.json(*command, 0.25)
+    profile = report["results"][0]["profile"]
+    assert report["peak_teraflops"] == 0.25
+    assert {op["op"] for op in profile["ops"] if op["peak_share"] is None} == {
+        "embedding",
+        "sampler",
+    }
+    for op in *profile["ops"], profile["total"]:
+        assert (op["peak_share"] or 0) == pytest.approx(op["flops"] / (0.25e9 * op["ms"]))
+
+    *_, rate, share = lockstep.output(*command, 0.25).split("of peak\n")[1].split()
+    assert float(share.removesuffix("%")) == pytest.approx(400 * float(rate), abs=0.25)
+    assert "--peak-tflops" in lockstep.error(*command, 0, code=2)
 
 
 def test_the_work_is_that_of_the_file(recorded, gguf):

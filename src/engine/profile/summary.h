@@ -9,6 +9,12 @@ namespace lockstep::profile {
 
 struct Timeline;
 
+// The most that the device can do.
+struct Limits {
+  double bandwidth = 0;             // bytes a second
+  std::optional<double> teraflops;  // if the user gave it
+};
+
 // The calls, in a step, of the ops that agree in these four.
 struct OpSummary {
   std::string phase;
@@ -24,8 +30,13 @@ struct OpSummary {
   double flops = 0;
 
   // Absent where nothing was counted.
-  std::optional<double> bandwidth_share(double bandwidth) const { return rate(bytes / bandwidth); }
   std::optional<double> teraflops() const { return rate(flops / 1e12); }
+  std::optional<double> bandwidth_share(const Limits& limits) const {
+    return rate(bytes / limits.bandwidth);
+  }
+  std::optional<double> peak_share(const Limits& limits) const {
+    return limits.teraflops ? rate(flops / 1e12 / *limits.teraflops) : std::nullopt;
+  }
 
  private:
   std::optional<double> rate(double amount) const {
