@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <future>
@@ -36,6 +37,10 @@ class Worker {
 
 // A job that may still be running, or none.
 using Pending = std::shared_future<void>;
+
+inline bool is_over(const Pending& job) {
+  return !job.valid() || job.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
 
 // Waits for it, and forgets it unless it has failed: then every call throws.
 inline void settle(Pending& job) {

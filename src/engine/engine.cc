@@ -110,7 +110,9 @@ struct Engine::Parts {
       pager.lend(running, speculator->reach());
       speculator->propose(running);
     }
+    if (cache) cache->aim(running);
     Step& step = scheduler.schedule(running, pacer);
+    if (cache) cache->attach(step);
     if (speculator) speculator->complete(step);
     masker.attach(step, running);
     return step;

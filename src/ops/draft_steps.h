@@ -18,7 +18,7 @@ class DraftSteps : public Op {
  public:
   // For every lane, the rows that now belong to its sequence: a prompt's chunk, or a reply's first
   // row and accepted drafts. A row's token is the one that follows it, and its source is its row in
-  // `step`. There are no outputs.
+  // `step`. There are no outputs. A chunk keeps its snapshots.
   virtual const Step& committed(const Step& step) = 0;
 
   // For each lane that looks ahead, 1 + step.lookahead rows from F on: the anchor, then masks. Each

@@ -19,6 +19,10 @@ class NgramGatherer {
 
   // In host memory.
   Region region(int slot) const { return std::as_writable_bytes(std::span(windows(slot), 1)); }
+  // What it held after one of a prompt's rows in the last step.
+  std::span<const std::byte> region_after(int row) const {
+    return std::as_bytes(std::span(rows_[row]));
+  }
 
  private:
   using Window = std::array<Token, NgramShape::kMaxLength>;  // y_0, y_1, ...

@@ -7,6 +7,7 @@
 
 #include "base/numbers.h"
 #include "base/token_mask.h"
+#include "ops/store.h"
 #include "ops/tree.h"
 
 namespace lockstep {
@@ -34,7 +35,24 @@ struct Lane {
   bool looks_ahead = false;  // a drafter is to guess what follows this step's last draw
   Token next = 0;            // what follows a chunk that does not end in a draw
 
+  std::span<const Snapshot> snapshots;  // ascending; only of a chunk that starts on the grid
+
   int position_of(int row) const { return position + (replying ? tree.depth(row) : row); }
+
+  // Calls visit(piece, snapshot) for the stretches into which its snapshots cut it, in order. The
+  // snapshot is the one that is due after the piece, or null.
+  template <class Visit>
+  void for_each_piece(const Visit& visit) const {
+    Lane piece = *this;
+    for (const Snapshot& snapshot : snapshots) {
+      piece.rows = first_row + snapshot.rows - piece.first_row;
+      visit(piece, &snapshot);
+      piece.position += piece.rows;
+      piece.first_row += piece.rows;
+    }
+    piece.rows = first_row + rows - piece.first_row;
+    if (piece.rows > 0) visit(piece, nullptr);
+  }
 };
 
 // A row whose logits are wanted.

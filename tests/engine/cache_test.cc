@@ -229,6 +229,31 @@ TEST_P(CacheTest, DraftersGuessTheSameAfterAHit) {
   }
 }
 
+TEST_P(CacheTest, AChunkRunsPastTheCheckpointsThatHaveACell) {
+  for (const Family family : {Family::kDense, Family::kStreams}) {
+    if (family != Family::kDense) model = tiny_model(family);
+    Engine plain(device(), model, {.context = 512});
+    Request first = asking(fresh(300), 0), beside = asking(fresh(70), 0);
+    first.cache.anchors = {65, 129};
+    for (const auto& [cells, steps] : {std::pair{4, 1}, {2, 2}, {0, 4}}) {
+      SCOPED_TRACE(fmt::format("{} cells", cells));
+      EngineOptions options = with_cells(cells, 512);
+      options.step_rows = 512;
+      options.cache.host_bytes = 1 << 28;
+      Engine engine(device(), model, options);
+      complete_all(engine, std::array{first, beside});
+      EXPECT_EQ(engine.stats().total_steps, steps);
+      for (const auto& [request, kept] :
+           {std::pair{&first, 64}, {&first, 128}, {&first, 256}, {&beside, 64}}) {
+        const Request edit = asking(parted(request->prompt, kept + 1, 2), 5);
+        const auto warm = complete(engine, edit);
+        EXPECT_EQ(warm->cache.reused, kept);
+        EXPECT_TRUE(warm->reply == complete(plain, edit)->reply);
+      }
+    }
+  }
+}
+
 TEST_P(CacheTest, AnEditReadsAtMostAnIntervalBeforeIt) {
   Engine engine(device(), model, {.context = 8192, .cache = {.on = true}});
   const std::vector<Token> prompt = fresh(7000);

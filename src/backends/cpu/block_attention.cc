@@ -25,13 +25,23 @@ class HostBlockAttention final : public HostOp<BlockAttention> {
 
   void store(const Step& step, const Rows& in) override {
     const int layers = static_cast<int>(layers_.size());
-    pool().for_each(int64_t{step.rows()} * layers, [&](int index, int) {
-      const int row = index % step.rows();
-      const int layer = index / step.rows();
-      const Lane& lane = lane_of(step, row);
-      if (lane.first_row + lane.rows - row > layers_[layer].tokens()) return;
+    const auto store_row = [&](const Lane& lane, int end, int row, int layer) {
+      if (lane.first_row + end - row > layers_[layer].tokens()) return;
       kernels().store_context(layers_[layer], lane.slot, lane.position + row - lane.first_row,
                               host(in).row(row) + layer * shape_.context_width());
+    };
+    for (const Lane& lane : step.lanes) {
+      for (const Snapshot& snapshot : lane.snapshots) {
+        pool().for_each(int64_t{snapshot.rows} * layers, [&](int index, int) {
+          store_row(lane, snapshot.rows, lane.first_row + index / layers, index % layers);
+        });
+        for (const RingLayer& layer : layers_) keep_copy(snapshot, region(layer, lane.slot));
+      }
+    }
+    pool().for_each(int64_t{step.rows()} * layers, [&](int index, int) {
+      const int row = index % step.rows();
+      const Lane& lane = lane_of(step, row);
+      store_row(lane, lane.rows, row, index / step.rows());
     });
   }
 
@@ -50,13 +60,15 @@ class HostBlockAttention final : public HostOp<BlockAttention> {
   }
 
   void list_regions(int slot, std::vector<Region>& regions) const override {
-    for (const RingLayer& layer : layers_) {
-      const size_t size = shape_.slot_bytes(layer.window);
-      regions.emplace_back(layer.rings.get() + slot * size, size);
-    }
+    for (const RingLayer& layer : layers_) regions.push_back(region(layer, slot));
   }
 
  private:
+  Region region(const RingLayer& layer, int slot) const {
+    const size_t size = shape_.slot_bytes(layer.window);
+    return {layer.rings.get() + slot * size, size};
+  }
+
   BlockAttentionShape shape_;
   std::vector<RingLayer> layers_;
 };

@@ -16,6 +16,7 @@ class HostDraftSteps final : public HostOp<DraftSteps> {
   const Step& committed(const Step& step) override {
     return derive(step, [&](const Lane& lane, const Verdict& verdict) {
       add_lane(lane, lane.position);
+      derived_.lanes.back().snapshots = lane.snapshots;
       int source = lane.first_row;
       for (int i = 1; i < lane.rows; ++i) {
         if (lane.replying && (verdict.accepted >> i & 1) == 0) continue;

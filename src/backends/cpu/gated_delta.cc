@@ -28,8 +28,11 @@ class HostGatedDelta final : public HostOp<GatedDelta> {
       const Lane& lane = step.lanes[index % lanes];
       const int head = index / lanes;
       const int place = lane.slot * heads + head;
-      kernels().gated_delta(spec_, lane, head, states_[place], logs_.get() + place * drafts_,
-                            host(in), host(out));
+      lane.for_each_piece([&](const Lane& piece, const Snapshot* snapshot) {
+        kernels().gated_delta(spec_, piece, head, states_[place], logs_.get() + place * drafts_,
+                              host(in), host(out));
+        if (snapshot) keep_copy(*snapshot, std::as_bytes(std::span(&states_[place], 1)));
+      });
     });
   }
 

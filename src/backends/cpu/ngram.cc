@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "backends/cpu/ops.h"
@@ -16,6 +17,12 @@ class HostNgramLookup final : public HostOp<NgramLookup> {
     HostOperand& x = host(out);
     gatherer_.gather(step, pool(), x.floats().row(0), x.floats().pitch());
     pool().for_each(step.rows(), [&](int row, int) { kernels().quantize(x, row, 0, x.groups()); });
+    for (const Lane& lane : step.lanes) {
+      for (const Snapshot& snapshot : lane.snapshots) {
+        std::ranges::copy(gatherer_.region_after(lane.first_row + snapshot.rows - 1),
+                          snapshot.place_of(gatherer_.region(lane.slot)).begin());
+      }
+    }
   }
 
   void list_regions(int slot, std::vector<Region>& regions) const override {
@@ -43,13 +50,27 @@ class HostNgramInjection final : public HostOp<NgramInjection> {
 
   void run(const Step& step, const Rows& in, Rows& streams) override {
     const int count = spec_.streams.count;
-    for (const auto stage : {&Task::measure, &Task::add, &Task::store}) {
+    const auto for_each_task = [&](void (Task::*stage)() const) {
       pool().for_each(step.rows() * count, [&](int index, int) {
         const int row = index / count;
         const Task task{*this, lane_of(step, row), row, index % count, host(in), host(streams)};
         (task.*stage)();
       });
+    };
+    for_each_task(&Task::measure);
+    for_each_task(&Task::add);
+    for (const Lane& lane : step.lanes) {
+      for (const Snapshot& snapshot : lane.snapshots) {
+        Lane cut = lane;
+        cut.rows = snapshot.rows;
+        pool().for_each(cut.rows * count, [&](int index, int) {
+          Task{*this, cut, cut.first_row + index / count, index % count, host(in), host(streams)}
+              .store();
+        });
+        keep_copy(snapshot, history_.region(lane.slot));
+      }
     }
+    for_each_task(&Task::store);
   }
 
   void list_regions(int slot, std::vector<Region>& regions) const override {

@@ -68,6 +68,10 @@ inline const Lane& lane_of(const Step& step, int row) {
   return *(std::ranges::upper_bound(step.lanes, row, {}, &Lane::first_row) - 1);
 }
 
+inline void keep_copy(const Snapshot& snapshot, std::span<const std::byte> state) {
+  std::ranges::copy(state, snapshot.place_of(state).begin());
+}
+
 std::unique_ptr<Projection> make_projection(Context& context, std::span<const Tensor> parts,
                                             std::span<const float> bias);
 std::unique_ptr<GatedProjection> make_gated_projection(Context& context, const Tensor& gate,

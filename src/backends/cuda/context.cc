@@ -53,6 +53,12 @@ void Context::interlude(const Interlude& work) {
   first_of_step_ = true;
 }
 
+void Context::queue_copy(Region to, std::span<const std::byte> from) {
+  check(cudaMemcpyAsync(to.data(), from.data(), to.size(), cudaMemcpyDefault, stream()),
+        "copy a slot's state");
+  first_of_step_ = true;
+}
+
 void Context::launch_erased(const void* kernel, const Grid& grid, void** arguments) {
   if (prepared_.insert(kernel).second) {
     cudaFuncAttributes attributes;

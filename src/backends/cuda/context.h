@@ -57,6 +57,20 @@ class Context {
     bounds_ = given_bounds_;
   }
 
+  // Calls work(lane, cut, snapshot) for each snapshot of the given step, in order. The committed
+  // step has the same lanes, so this serves there too.
+  template <class Work>
+  void for_each_snapshot(const Work& work) const {
+    int index = given_prompts_.first_lane;
+    for (const Lane& lane : given_prompts_.lanes) {
+      for (const Snapshot& snapshot : lane.snapshots)
+        work(lane, LaneCut{index, snapshot.rows}, snapshot);
+      ++index;
+    }
+  }
+  // Copies between the launches before it and those after it.
+  void queue_copy(Region to, std::span<const std::byte> from);
+
   // Every thread of every kernel launched here must call await_previous_kernel() before it reads
   // what an earlier kernel of the step wrote, writes anything, or ends its block.
   template <class... Parameters>

@@ -50,6 +50,17 @@ struct Prompts {
   int rows = 0;
 };
 
+// For a launch that is to leave a slot as a snapshot wants it: it takes one lane's first rows, and
+// none of the others. By default it takes all.
+struct LaneCut {
+  int lane = -1;
+  int rows = 0;
+
+  constexpr int rows_of(int index, int all) const {
+    return lane < 0 ? all : index == lane ? rows : 0;
+  }
+};
+
 // Upper bounds on a step's counts. Steps with equal bounds share a graph, so grids and kernel
 // arguments may depend on these and on nothing else of the step; blocks past the true counts do
 // no work. The tables' entries past the true counts hold anything.

@@ -37,6 +37,12 @@ void insert_in_order(std::vector<int>& positions, int position) {
   if (place == positions.end() || *place != position) positions.insert(place, position);
 }
 
+int take_first(std::vector<int>& values) {
+  const int first = values.front();
+  values.erase(values.begin());
+  return first;
+}
+
 }  // namespace
 
 PrefixCache::PrefixCache(const MemoryPlan& plan, const CacheOptions& options, PagePool& pool,
@@ -44,6 +50,7 @@ PrefixCache::PrefixCache(const MemoryPlan& plan, const CacheOptions& options, Pa
     : tiers_(plan, tree_, pool, round),
       archive_(open_archive(options, tree_, tiers_)),
       loader_(tiers_, archive_ ? &*archive_ : nullptr, pool.size()),
+      step_rows_(plan.capacity.rows),
       visits_(plan.capacity.slots),
       clock_(archive_ ? archive_->first_stamp() : 0) {}
 
@@ -67,7 +74,6 @@ bool PrefixCache::follow(std::span<Sequence> running) {
     if (fork <= std::max(static_cast<int>(hit_) * kPageTokens, leader.position)) continue;
     insert_in_order(visit.anchors, fork);
     insert_in_order(visit.stops, fork);
-    aim(leader);
     if (leader.awaited_at <= leader.position || fork < leader.awaited_at) leader.awaited_at = fork;
     return true;
   }
@@ -96,7 +102,9 @@ CacheReport PrefixCache::start(Sequence& sequence) {
   }
   for (const int position : visit.anchors) node_at(visit.path, position).credit = visit.credit;
   visit.stops = plan_stops(request, visit.anchors, sequence.position);
-  aim(sequence);
+  visit.snapshots.reserve(visit.stops.size());
+  visit.cells.reserve(visit.stops.size());
+  end_if_reread(sequence);
   tree_.prune();
   return report;
 }
@@ -123,33 +131,73 @@ void PrefixCache::note_request(const Request& request, const CacheReport& report
   totals_.evicted_tokens += report.evicted;
 }
 
+// A chunk still ends where another sequence waits for it, and so does one of a reply that is read
+// again.
+void PrefixCache::aim(std::span<Sequence> running) {
+  if (std::ranges::none_of(running, &Sequence::reading_prompt)) return;
+  int cells = tiers_.ready_cells();
+  for (Sequence& sequence : running) {
+    Visit& visit = visits_[sequence.slot];
+    const int reach = sequence.position + (sequence.rereading ? kRereadRows : step_rows_);
+    sequence.pause_at = sequence.rereading ? reach : Sequence::kNoPause;
+    visit.passable = 0;
+    for (const int stop : visit.stops) {
+      if (stop > reach) break;
+      if (cells == 0 || sequence.rereading || stop == sequence.awaited_at) {
+        sequence.pause_at = stop;
+        break;
+      }
+      --cells;
+      ++visit.passable;
+    }
+  }
+}
+
+void PrefixCache::attach(Step& step) {
+  if (step.lanes.empty() || step.lanes.back().replying) return;
+  tiers_.keep_pages_free();
+  bool more_to_come = false;
+  for (Lane& lane : step.lanes) {
+    if (lane.replying) continue;
+    Visit& visit = visits_[lane.slot];
+    visit.snapshots.clear();
+    for (const int stop : std::span(visit.stops).first(visit.passable)) {
+      if (stop > lane.position + lane.rows) break;
+      const int32_t cell = visit.cells.emplace_back(tiers_.lend_cell());
+      visit.snapshots.push_back(tiers_.snapshot(lane.slot, stop - lane.position, cell));
+    }
+    lane.snapshots = visit.snapshots;
+    more_to_come |= !visit.cells.empty() && visit.stops.size() > visit.cells.size();
+  }
+  // The next step's cells are emptied during this one.
+  while (more_to_come && tiers_.free_cell()) {
+  }
+}
+
 void PrefixCache::note_chunk(Sequence& sequence, int rows) {
   clock_ += rows;
   if (sequence.rereading) totals_.reread_tokens += rows;
-  std::vector<int>& stops = visits_[sequence.slot].stops;
-  if (!stops.empty() && stops.front() == sequence.position) {
-    stops.erase(stops.begin());
-    checkpoint(sequence);
+  Visit& visit = visits_[sequence.slot];
+  while (!visit.stops.empty() && visit.stops.front() <= sequence.position) {
+    const int stop = take_first(visit.stops);
+    checkpoint(sequence, stop,
+               visit.cells.empty() ? std::nullopt : std::optional(take_first(visit.cells)));
   }
-  aim(sequence);
+  end_if_reread(sequence);
 }
 
-void PrefixCache::checkpoint(Sequence& sequence) {
+void PrefixCache::checkpoint(Sequence& sequence, int position, std::optional<int32_t> cell) {
   Visit& visit = visits_[sequence.slot];
-  const auto read = std::span(visit.path).first(sequence.position / kPageTokens);
+  const auto read = std::span(visit.path).first(position / kPageTokens);
   Node& node = *read.back();
   if (std::ranges::binary_search(visit.anchors, node.end)) node.credit = visit.credit;
   stamp(visit.path);
-  tiers_.keep(read, sequence.pages, sequence.slot);
+  tiers_.keep(read, sequence.pages, sequence.slot, cell);
   if (archive_ && node.credit > 0) archive_->offer(node);
 }
 
-void PrefixCache::aim(Sequence& sequence) const {
-  const std::vector<int>& stops = visits_[sequence.slot].stops;
-  sequence.pause_at = stops.empty() ? Sequence::kNoPause : stops.front();
-  if (!sequence.rereading) return;
-  sequence.pause_at = std::min(sequence.pause_at, sequence.position + kRereadRows);
-  if (stops.empty()) sequence.finish = Finish::kLength;
+void PrefixCache::end_if_reread(Sequence& sequence) const {
+  if (sequence.rereading && visits_[sequence.slot].stops.empty()) sequence.finish = Finish::kLength;
 }
 
 void PrefixCache::stamp(const Path& path) {
@@ -160,13 +208,14 @@ void PrefixCache::stamp(const Path& path) {
 void PrefixCache::finish(Sequence& sequence, bool intact) {
   Visit& visit = visits_[sequence.slot];
   if (!visit.path.empty()) --visit.path.back()->claims;
+  while (!visit.cells.empty()) tiers_.take_back(take_first(visit.cells));
   if (!intact) return;
   if (!sequence.reading_prompt()) return queue_reread(sequence);
   if (sequence.finish != Finish::kCancelled) return;
   if (sequence.rereading) rereads_.push_back({sequence.request, taken_.prompt_size, taken_.credit});
   if (sequence.position > 0 && sequence.position <= std::ssize(sequence.pages) * kPageTokens) {
     insert_in_order(visit.anchors, sequence.position);
-    checkpoint(sequence);
+    checkpoint(sequence, sequence.position, std::nullopt);
   }
 }
 

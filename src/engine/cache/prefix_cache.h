@@ -31,6 +31,11 @@ class PrefixCache {
   // Moves a sequence that has its slot past what it need not read, and gives it those pages.
   CacheReport start(Sequence& sequence);
 
+  // Before a step is scheduled: says where each prompt's chunk must end. It may run past a
+  // checkpoint for which a cell is ready.
+  void aim(std::span<Sequence> running);
+  // And after: gives the chunks their snapshots.
+  void attach(Step& step);
   // After a step has read so many more tokens of its prompt.
   void note_chunk(Sequence& sequence, int rows);
   // Before its pages and slot go back. With `intact`, the slot holds the state at its position.
@@ -47,9 +52,7 @@ class PrefixCache {
 
   // Moves a checkpoint to the host while there is time, so that the next need not wait for that.
   bool untidy() const { return tiers_.crowded(); }
-  void tidy() {
-    if (untidy()) tiers_.free_cell();
-  }
+  void tidy() { tiers_.free_cell(); }
 
   CacheStats stats() const;
 
@@ -60,6 +63,10 @@ class PrefixCache {
     std::vector<int> anchors;
     std::vector<int> stops;  // that lie ahead, ascending
     int credit = 0;
+    // Of the step at hand, for the first stops.
+    size_t passable = 0;
+    std::vector<Snapshot> snapshots;
+    std::vector<int32_t> cells;  // that they fill
   };
 
   struct Reread {
@@ -70,8 +77,8 @@ class PrefixCache {
 
   bool follow(std::span<Sequence> running);
   void note_request(const Request& request, const CacheReport& report, Visit& visit);
-  void checkpoint(Sequence& sequence);
-  void aim(Sequence& sequence) const;
+  void checkpoint(Sequence& sequence, int position, std::optional<int32_t> cell);
+  void end_if_reread(Sequence& sequence) const;
   void stamp(const Path& path);
   void queue_reread(const Sequence& sequence);
 
@@ -79,6 +86,7 @@ class PrefixCache {
   Tiers tiers_;
   std::optional<Archive> archive_;
   Loader loader_;
+  int step_rows_;
   std::vector<Visit> visits_;
   std::deque<Reread> rereads_;  // the newest last
   Reread taken_;                // without its request

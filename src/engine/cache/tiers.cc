@@ -8,7 +8,7 @@ namespace {
 
 // A shortage frees this share of the pool beyond what is missing, up to so many pages. That saves
 // surveys, which walk the whole tree, and the next prompt starts in pages whose copies are done.
-constexpr int kSpareShare = 16;
+constexpr int kSpareShare = 6;
 constexpr int kMostSparePages = 128;
 // What a turn of a conversation takes.
 constexpr int kSpareCells = 3;
@@ -23,17 +23,31 @@ Tiers::Tiers(const MemoryPlan& plan, Tree& tree, PagePool& pool, Round& round)
       tree_(tree),
       pool_(pool),
       round_(round),
-      store_(round.make_store(plan.cache.bytes())) {
+      store_(round.make_store(plan.cache.bytes())),
+      regions_(plan.capacity.slots) {
+  for (int slot = 0; slot < plan.capacity.slots; ++slot) round.list_regions(slot, regions_[slot]);
   for (int32_t index = 0; index < plan_.cells; ++index) free_cells_.push_back({index, {}});
-  const int spare = std::min(pool.size() / kSpareShare, kMostSparePages);
-  pool.on_shortage([this, spare](int count) { free_pages(count + spare); });
+  pool.on_shortage([this](int count) { free_pages(count + spare_pages()); });
 }
 
 size_t Tiers::device_bytes() const {
   return pool_.idle() * sizes_[kPage] + (plan_.cells - free_cells_.size()) * sizes_[kState];
 }
 
-void Tiers::keep(std::span<Node* const> path, std::span<int32_t> pages, int slot) {
+int Tiers::ready_cells() const {
+  const auto busy = std::ranges::find_if_not(free_cells_, is_over, &FreeCell::reader);
+  return static_cast<int>(busy - free_cells_.begin());
+}
+
+int32_t Tiers::lend_cell() {
+  settle(free_cells_.front().reader);
+  const int32_t index = free_cells_.front().index;
+  free_cells_.pop_front();
+  return index;
+}
+
+void Tiers::keep(std::span<Node* const> path, std::span<int32_t> pages, int slot,
+                 std::optional<int32_t> lent) {
   for (size_t i = 0; i < path.size(); ++i) {
     Copies& page = path[i]->page();
     if (!page.on_device()) {
@@ -46,16 +60,23 @@ void Tiers::keep(std::span<Node* const> path, std::span<int32_t> pages, int slot
   }
   Node& node = *path.back();
   node.had_state = true;
-  if (node.state().in_memory()) return;
-  node.state().incoming = true;
-  try {
-    keep_state(node, slot);
-  } catch (...) {
-    node.state().incoming = false;
-    throw;
+  if (node.state().in_memory()) {
+    if (lent) take_back(*lent);
+    return;
   }
-  node.state().incoming = false;
-  if (free_cells_.empty() && crowded()) free_cell();  // for the next one
+  if (lent) {
+    node.state().device = *lent;
+  } else {
+    node.state().incoming = true;
+    try {
+      keep_state(node, slot);
+    } catch (...) {
+      node.state().incoming = false;
+      throw;
+    }
+    node.state().incoming = false;
+  }
+  if (free_cells_.empty()) free_cell();  // for the next one
 }
 
 void Tiers::keep_state(Node& node, int slot) {
@@ -65,9 +86,7 @@ void Tiers::keep_state(Node& node, int slot) {
     if (free_cells_.empty() && worst && *worst < item) demote(*worst);
   }
   if (!free_cells_.empty()) {
-    settle(free_cells_.front().reader);
-    const int32_t index = free_cells_.front().index;
-    free_cells_.pop_front();
+    const int32_t index = lend_cell();
     save_slot(slot, cell(index).data());
     node.state().device = index;
   } else if (Bytes bytes = host_room(item)) {
@@ -89,9 +108,12 @@ bool Tiers::crowded() const {
          sizes_[kState] <= plan_.host_bytes;
 }
 
-void Tiers::free_cell() {
+bool Tiers::free_cell() {
+  if (!crowded()) return false;
   const std::optional<Item> worst = worst_in_cells();
-  if (worst && crowded()) demote(*worst);
+  if (!worst || !crowded()) return false;
+  demote(*worst);
+  return true;
 }
 
 void Tiers::share(std::span<Node* const> path, std::vector<int32_t>& pages) {
@@ -104,7 +126,7 @@ void Tiers::restore(Node& node, int slot, const std::byte* otherwise) {
   const std::byte* from = state.on_device() ? cell(state.device).data()
                           : state.host      ? state.host.get()
                                             : otherwise;
-  for (const Region region : regions_of(slot)) {
+  for (const Region region : regions_[slot]) {
     store_->copy(region, {from, region.size()});
     from += region.size();
   }
@@ -122,6 +144,12 @@ void Tiers::free_pages(int count, const Node* favourite) {
   for (const Item& item : leaving | std::views::reverse) copy_to_host(item);
   // The last one freed is the first one taken, so pages are needed in the order of their copies.
   for (const Item& item : leaving) drop_from_device(item);
+}
+
+int Tiers::spare_pages() const { return std::min(pool_.size() / kSpareShare, kMostSparePages); }
+
+void Tiers::keep_pages_free() {
+  if (pool_.free() < spare_pages() / 2 && pool_.idle() > 0) free_pages(spare_pages());
 }
 
 void Tiers::trim() {
@@ -243,16 +271,10 @@ std::span<std::byte> Tiers::cell(int32_t index) const {
 }
 
 void Tiers::save_slot(int slot, std::byte* to) {
-  for (const Region region : regions_of(slot)) {
+  for (const Region region : regions_[slot]) {
     store_->copy({to, region.size()}, region);
     to += region.size();
   }
-}
-
-const std::vector<Region>& Tiers::regions_of(int slot) {
-  regions_.clear();
-  round_.list_regions(slot, regions_);
-  return regions_;
 }
 
 }  // namespace lockstep::cache

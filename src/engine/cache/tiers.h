@@ -29,14 +29,27 @@ class Tiers {
   size_t device_bytes() const;
   size_t host_bytes() const { return host_used_; }
 
-  // Keeps what a sequence has read, up to the last node of `path`. Where the cache has a page
-  // already, the sequence gets that in place of its own.
-  void keep(std::span<Node* const> path, std::span<int32_t> pages, int slot);
+  // How many cells can be lent without a wait.
+  int ready_cells() const;
+  // A cell for a step to fill, which keep() or take_back() must get next.
+  int32_t lend_cell();
+  void take_back(int32_t cell) { free_cells_.push_front({cell, {}}); }
+  Snapshot snapshot(int slot, int rows, int32_t into) const {
+    return {rows, regions_[slot], cell(into).data()};
+  }
+
+  // Keeps what a sequence has read, up to the last node of `path`: the state there is in a lent
+  // cell, or else in the slot. Where the cache has a page already, the sequence gets that in place
+  // of its own.
+  void keep(std::span<Node* const> path, std::span<int32_t> pages, int slot,
+            std::optional<int32_t> lent);
   // Appends the pages of these nodes, which are on the device, to a sequence's.
   void share(std::span<Node* const> path, std::vector<int32_t>& pages);
   // Gives a slot a checkpoint: the one in memory, or else these bytes, which it then keeps.
   void restore(Node& node, int slot, const std::byte* otherwise);
 
+  // Frees idle pages ahead of need, if a prompt has taken most of the spare ones.
+  void keep_pages_free();
   // Keeps the idle pages within their budget.
   void trim();
   // Brings pages to the device, each from the host or else from its contents. What they displace
@@ -45,7 +58,8 @@ class Tiers {
 
   // Few cells are free, and there is a host to take a checkpoint.
   bool crowded() const;
-  void free_cell();
+  // False if there was no need, or no checkpoint to move.
+  bool free_cell();
 
   // Of something in memory.
   Filling copy_of(const Item& item);
@@ -60,6 +74,7 @@ class Tiers {
 
   // Frees pages of the pool until so many are free, those that `favourite` needs last.
   void free_pages(int count, const Node* favourite = nullptr);
+  int spare_pages() const;
   std::optional<Item> worst_in_cells();
   void keep_state(Node& node, int slot);
   void demote(const Item& item);
@@ -70,7 +85,6 @@ class Tiers {
   void start_copy(const Item& item, std::byte* to);
   std::span<std::byte> cell(int32_t index) const;
   void save_slot(int slot, std::byte* to);
-  const std::vector<Region>& regions_of(int slot);
 
   CachePlan plan_;
   std::array<size_t, kParts> sizes_;
@@ -81,8 +95,8 @@ class Tiers {
   std::deque<FreeCell> free_cells_;  // the first freed first
   size_t host_used_ = 0;
   std::optional<std::vector<Item>> on_host_;  // as of the last survey, the first to go last
-  std::vector<Region> regions_;
-  std::array<Worker, kParts> copiers_;  // so that no page waits behind a checkpoint
+  std::vector<std::vector<Region>> regions_;  // for each slot
+  std::array<Worker, kParts> copiers_;        // so that no page waits behind a checkpoint
 };
 
 }  // namespace lockstep::cache

@@ -61,13 +61,14 @@ class PairTransformer {
 };
 
 // Blocks: rows, layers, runs of KV heads. Threads: pairs, KV heads.
-__global__ void store_context(const RingLayer* layers, DeviceStep step, RowsView in) {
+__global__ void store_context(const RingLayer* layers, DeviceStep step, LaneCut cut, RowsView in) {
   allow_next_kernel();
   const RingLayer layer = layers[blockIdx.y];
   const int row = blockIdx.x;
   if (row >= step.counts->rows) return await_previous_kernel();
   const DeviceLane& lane = step.lanes[step.rows[row].lane];
-  if (lane.first_row + lane.rows - row > layer.tokens) return await_previous_kernel();
+  const int left = lane.first_row + cut.rows_of(step.rows[row].lane, lane.rows) - row;
+  if (left <= 0 || left > layer.tokens) return await_previous_kernel();
 
   const int size = layer.shape.head_size;
   const int wanted = blockIdx.z * blockDim.y + threadIdx.y;
@@ -180,21 +181,32 @@ Transform Rings::keep_transform(const Norm& norm) {
           int(frequencies_.size())};
 }
 
+Region Rings::region(size_t layer, int slot) const {
+  const size_t size = rings_[layer].size() / context_.capacity().slots;
+  return {rings_[layer].data() + slot * size, size};
+}
+
 void Rings::list_regions(int slot, std::vector<Region>& regions) const {
-  for (const DeviceArray<std::byte>& rings : rings_) {
-    const size_t size = rings.size() / context_.capacity().slots;
-    regions.emplace_back(rings.data() + slot * size, size);
-  }
+  for (size_t layer = 0; layer < rings_.size(); ++layer) regions.push_back(region(layer, slot));
 }
 
 void Rings::store(const Step& /*step*/, const Rows& in) {
   const BlockAttentionShape& shape = layers_.front().shape;
   const int pairs = shape.head_size / 2;
   const int heads = std::min(shape.kv_heads, kStoreThreads / pairs);
-  context_.launch(store_context,
-                  {dim3(context_.bounds().rows, layers_.size(), divide_up(shape.kv_heads, heads)),
-                   dim3(pairs, heads)},
-                  device_layers_.data(), context_.step(), view(in));
+  const Grid grid{dim3(context_.bounds().rows, layers_.size(), divide_up(shape.kv_heads, heads)),
+                  dim3(pairs, heads)};
+  const auto launch = [&](LaneCut cut) {
+    context_.launch(store_context, grid, device_layers_.data(), context_.step(), cut, view(in));
+  };
+  context_.for_each_snapshot([&](const Lane& lane, LaneCut cut, const Snapshot& snapshot) {
+    launch(cut);
+    for (size_t layer = 0; layer < rings_.size(); ++layer) {
+      const Region ring = region(layer, lane.slot);
+      context_.queue_copy(snapshot.place_of(ring), ring);
+    }
+  });
+  launch({});
 }
 
 }  // namespace drafter

@@ -46,6 +46,7 @@ class Rings : public BlockAttention {
 
  private:
   attention::Transform keep_transform(const Norm& norm);
+  Region region(size_t layer, int slot) const;
 
   Context& context_;
   DeviceArray<float> frequencies_;

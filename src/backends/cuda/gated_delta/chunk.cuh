@@ -34,6 +34,7 @@ struct Chunk {
   uint8_t rows;
   bool fresh;          // it begins at position 0
   bool opens, closes;  // it is its lane's first, or last, in the step
+  HeadMemory* copies;  // for each head, if a snapshot is due after it
 };
 
 // One part of a head's inputs to a chunk. The rows before the chunk have negative numbers.

@@ -10,14 +10,15 @@ constexpr int kThreads = 4 * kChunkRows;
 constexpr int kPairs = kSize / 2;
 
 // A short lane's new history has some of the old, which only the thread that replaces it reads.
-__device__ void save_history(const Layer& layer, const Chunk& chunk, RowsView in, int head) {
+__device__ void save_history(const Layer& layer, const Chunk& chunk, RowsView in, int head,
+                             HeadMemory& to) {
   const int part = threadIdx.x / kPairs;
   const int pair = threadIdx.x % kPairs;
   if (part >= kZ) return;
   const ChunkInputs inputs(layer, chunk, in, part, head);
 #pragma unroll 1
   for (int tap = 0; tap < kPast; ++tap) {
-    reinterpret_cast<float2*>(layer.memory(chunk.slot, head).history[part][tap])[pair] =
+    reinterpret_cast<float2*>(to.history[part][tap])[pair] =
         inputs.pair(chunk.rows - kPast + tap, pair);
   }
 }
@@ -61,7 +62,8 @@ __global__ void __launch_bounds__(kThreads, 3)
   }
   if (real) out.store_group(chunk.first_row + row, head, share);
   if (bytes) bytes.store_group(chunk.first_row + row, head, share, real);
-  if (chunk.closes) save_history(layer, chunk, in, head);
+  if (chunk.copies) save_history(layer, chunk, in, head, chunk.copies[head]);
+  if (chunk.closes) save_history(layer, chunk, in, head, layer.memory(chunk.slot, head));
 }
 
 }  // namespace

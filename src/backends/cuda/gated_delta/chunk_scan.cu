@@ -265,6 +265,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     const StripRows rows = next;
     if (chunk + 1 < end) fetch(chunk + 1);
     state.advance(stages[chunk % 2], rows, values[chunk * shape.value_heads]);
+    if (HeadMemory* copies = pass.chunks[chunk].copies) state.save(copies[head]);
   }
   state.save(kept);
 }

@@ -26,6 +26,11 @@ class ChunkedPrompts {
       pass.chunk_count = pass.run_count = 0;
     };
     for (const Lane& lane : context.prompts().lanes) {
+      const auto copies_after = [&](int rows) -> HeadMemory* {
+        const auto due = std::ranges::find(lane.snapshots, rows, &Snapshot::rows);
+        if (due == lane.snapshots.end()) return nullptr;
+        return reinterpret_cast<HeadMemory*>(due->place_of(layer.region(lane.slot)).data());
+      };
       for (int done = 0; done < lane.rows; done += kChunkRows) {
         if (done == 0 || pass.chunk_count == 0) ++pass.run_count;
         pass.chunks[pass.chunk_count++] = {
@@ -34,7 +39,8 @@ class ChunkedPrompts {
             .rows = static_cast<uint8_t>(std::min(kChunkRows, lane.rows - done)),
             .fresh = lane.position + done == 0,
             .opens = done == 0,
-            .closes = done + kChunkRows >= lane.rows};
+            .closes = done + kChunkRows >= lane.rows,
+            .copies = copies_after(done + kChunkRows)};
         pass.run_bounds[pass.run_count] = pass.chunk_count;
         if (pass.chunk_count == Pass::kMostChunks) launch();
       }

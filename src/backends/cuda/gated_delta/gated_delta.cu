@@ -49,14 +49,14 @@ struct Column {
   }
 };
 
-// A block takes a value head (x) of a lane (y).
+// A block takes a value head (x) of a lane (y): one of the step's, or else a piece of a prompt.
 __global__ void __launch_bounds__(kSize)
-    portable_kernel(Layer layer, DeviceStep step, int first_lane, RowsView in, OperandView out) {
+    portable_kernel(Layer layer, DeviceStep step, DeviceLane piece, RowsView in, OperandView out) {
   __shared__ float q[kSize], k[kSize], outputs[kSize];
   allow_next_kernel();
   await_previous_kernel();
-  if (first_lane + blockIdx.y >= step.counts->lanes) return;
-  const DeviceLane lane = step.lanes[first_lane + blockIdx.y];
+  if (blockIdx.y >= step.counts->lanes) return;
+  const DeviceLane lane = piece.rows > 0 ? piece : step.lanes[blockIdx.y];
   const int head = blockIdx.x;
   const int index = threadIdx.x;
 
@@ -146,27 +146,30 @@ class DeviceGatedDelta final : public GatedDelta {
       if (fused_) {
         launch_fused(context_, layer_, view(in), filled);
       } else {
-        launch_portable(0, context_.bounds().lanes, view(in), filled);
+        launch_portable({}, context_.bounds().lanes, view(in), filled);
       }
     });
     const Prompts prompts = context_.prompts();
     if (prompts.lanes.empty()) return;
-    if (chunked_) {
-      chunked_->run(context_, layer_, view(in), filled);
-    } else {
-      launch_portable(prompts.first_lane, static_cast<int>(prompts.lanes.size()), view(in), filled);
+    if (chunked_) return chunked_->run(context_, layer_, view(in), filled);
+    for (const Lane& lane : prompts.lanes) {
+      const Region state = layer_.region(lane.slot);
+      lane.for_each_piece([&](const Lane& piece, const Snapshot* snapshot) {
+        launch_portable({piece.slot, piece.position, piece.first_row, piece.rows}, 1, view(in),
+                        filled);
+        if (snapshot) context_.queue_copy(snapshot->place_of(state), state);
+      });
     }
   }
 
   void list_regions(int slot, std::vector<Region>& regions) const override {
-    const size_t heads = layer_.shape.value_heads;
-    regions.push_back(std::as_writable_bytes(std::span(memories_.data() + slot * heads, heads)));
+    regions.push_back(layer_.region(slot));
   }
 
  private:
-  void launch_portable(int first_lane, int lanes, RowsView in, const OperandView& out) {
+  void launch_portable(const DeviceLane& piece, int lanes, RowsView in, const OperandView& out) {
     context_.launch(portable_kernel, {dim3(layer_.shape.value_heads, lanes), dim3(kSize)}, layer_,
-                    context_.step(), first_lane, in, out);
+                    context_.step(), piece, in, out);
   }
 
   Context& context_;

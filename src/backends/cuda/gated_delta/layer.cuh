@@ -62,6 +62,11 @@ struct Layer {
     return memories[slot * shape.value_heads + head];
   }
 
+  Region region(int slot) const {
+    return std::as_writable_bytes(
+        std::span(memories + size_t(slot) * shape.value_heads, shape.value_heads));
+  }
+
   // Row r of a reply is entry r - 1.
   __device__ Transition* log(int slot, int head) const {
     return logs + (slot * shape.value_heads + head) * drafts;

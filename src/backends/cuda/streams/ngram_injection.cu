@@ -29,6 +29,7 @@ struct Injection {
   NgramHistory history;
   Factors* factors;  // [row][stream]
   DeviceStep step;
+  LaneCut cut;  // of what is stored
   RowsView in, streams;
 };
 
@@ -89,7 +90,9 @@ class StreamOfRow {
   }
 
   __device__ void store() const {
-    float* to = op_.history.place_of(lane_, row_);
+    DeviceLane lane = lane_;
+    lane.rows = op_.cut.rows_of(op_.step.rows[blockIdx.y].lane, lane.rows);
+    float* to = row_ < lane.rows ? op_.history.place_of(lane, row_) : nullptr;
     if (to) for_each_four([&](int column) { four(to + column) = z(row_, column); });
   }
 
@@ -167,10 +170,14 @@ class DeviceNgramInjection final : public NgramInjection {
     op_.step = context_.step();
     op_.in = view(in);
     op_.streams = view(streams);
-    for (const auto kernel :
-         {injection_kernel<kMeasure>, injection_kernel<kAdd>, injection_kernel<kStore>}) {
-      context_.launch(kernel, stream_grid(context_, shape_), op_);
-    }
+    launch<kMeasure>({});
+    launch<kAdd>({});
+    context_.for_each_snapshot([&](const Lane& lane, LaneCut cut, const Snapshot& snapshot) {
+      const Region history = op_.history.region(lane.slot);
+      launch<kStore>(cut);
+      context_.queue_copy(snapshot.place_of(history), history);
+    });
+    launch<kStore>({});
   }
 
   void list_regions(int slot, std::vector<Region>& regions) const override {
@@ -178,6 +185,12 @@ class DeviceNgramInjection final : public NgramInjection {
   }
 
  private:
+  template <Stage kStage>
+  void launch(LaneCut cut) {
+    op_.cut = cut;
+    context_.launch(injection_kernel<kStage>, stream_grid(context_, shape_), op_);
+  }
+
   Context& context_;
   StreamShape shape_;
   DeviceArray<float> key_gain_, query_gain_, conv_gain_, conv_;

@@ -31,6 +31,10 @@ class DeviceNgramLookup final : public NgramLookup {
   void run(const Step& /*step*/, Operand& out) override {
     context_.interlude(
         [this](const Step& step) { gatherer_.gather(step, pool_, gathered_.data(), width_); });
+    context_.for_each_snapshot([&](const Lane& lane, LaneCut cut, const Snapshot& snapshot) {
+      context_.queue_copy(snapshot.place_of(gatherer_.region(lane.slot)),
+                          gatherer_.region_after(lane.first_row + cut.rows - 1));
+    });
     context_.launch(fetch_kernel,
                     {dim3(divide_up(width_, kThreads), context_.bounds().rows), kThreads},
                     {gathered_.data(), width_}, &context_.step().counts->rows, view_to_fill(out));
