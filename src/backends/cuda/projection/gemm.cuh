@@ -51,6 +51,12 @@ __device__ inline void request_stages(const Gemm& gemm, Ring ring, int tile_unit
     early.advance();
     return early.index != 0;
   });
+  const char* ahead = nullptr;
+  int ahead_bytes = 0;
+  if (const Upcoming& next = gemm.upcoming; blockIdx.x < next.blocks) {
+    ahead = next.runs[blockIdx.x] + next.skipped;
+    ahead_bytes = min(next.bytes, static_cast<int>(next.runs[blockIdx.x + 1] - ahead));
+  }
   await_previous_kernel();
 
   int requested = 0;
@@ -66,6 +72,7 @@ __device__ inline void request_stages(const Gemm& gemm, Ring ring, int tile_unit
                    ring.advance();
                    return true;
                  });
+  if (ahead_bytes > 0) bulk_prefetch_to_l2(ahead, ahead_bytes);
 }
 
 template <int N, int kColumns>

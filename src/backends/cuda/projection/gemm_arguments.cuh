@@ -34,6 +34,14 @@ struct Epilogue {
   }
 };
 
+// Weights of the GEMM that comes next, which a block asks L2 for after the last of its own. The
+// memory would otherwise rest until that kernel has begun to empty its rings.
+struct Upcoming {
+  const char* const* runs;  // where each of its blocks' weights start, and the last one's end
+  int blocks;
+  int skipped, bytes;  // of each run
+};
+
 struct Gemm {
   PackedView weights;
   OperandView x;
@@ -43,6 +51,7 @@ struct Gemm {
   int shared_bytes;
   Epilogue epilogue;
   Rotation rotation;  // of the epilogue's operand
+  Upcoming upcoming;
 };
 
 using GemmKernel = void (*)(Gemm);

@@ -71,10 +71,10 @@ class TileFinisher {
   __device__ int real_tokens(int output) const {
     return output < share_.end_output ? share_.live - token_ : 0;
   }
-  __device__ float2* in_rows(int i) const {
+  __device__ float2* in_rows(int i) const { return in_rows(i, epilogue_.rows.width); }
+  __device__ float2* in_rows(int i, unsigned width) const {
     auto* first = reinterpret_cast<char*>(epilogue_.rows.row(token_) + share_.output);
-    return reinterpret_cast<float2*>(first +
-                                     size_t{4} * token_offset(i) * unsigned(epilogue_.rows.width));
+    return reinterpret_cast<float2*>(first + size_t{4} * token_offset(i) * width);
   }
   __device__ float load_per_output(int output) const {
     return epilogue_.per_output && output < share_.end_output ? epilogue_.per_output[output] : 0;
@@ -130,6 +130,9 @@ class TileFinisher {
   __device__ void add_and_norm(const Sums<N>& values, uint32_t* words, float* squares) const {
     const int real = real_tokens(share_.output);
     const int lane = threadIdx.x % kWarpSize;
+    // The addresses are found again: kept since the loads, they would make registers spill.
+    const unsigned width =
+        kLoadsEarly ? epilogue_.rows.width : __shfl_sync(kWholeWarp, epilogue_.rows.width, 0);
     sync_first_threads<kTileThreads>();  // no warp reads the stage any more
 #pragma unroll
     for (int eight = 0; eight < N / 8; ++eight) {
@@ -141,7 +144,7 @@ class TileFinisher {
         const bool is_real = token_offset(i) < real;
         const float2 added = is_real ? pair(values, i) : float2{};  // padding stays zero
         const float2 sum{residual_[i].x + added.x, residual_[i].y + added.y};
-        store_if(is_real, in_rows(i), sum);
+        store_if(is_real, in_rows(i, width), sum);
         normed[c] = as_bits({OperandView::narrow(sum.x * per_output_.x),
                              OperandView::narrow(sum.y * per_output_.y)});
         square[c] = fmaf(sum.x, sum.x, sum.y * sum.y);

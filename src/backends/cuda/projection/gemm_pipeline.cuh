@@ -95,23 +95,60 @@ class UnitMultiplier {
 
   // Leaves the last stage for the caller to use and release.
   __device__ __forceinline__ void multiply(int units) {
+    if constexpr (N <= 16) {
+      by_warps(units);
+    } else {
+      by_groups(units);
+    }
+  }
+
+ private:
+  using Codes = typename Format::Codes;
+
+  __device__ static Header header_in(const char* stage) {
+    return Format::load_header(stage + kInputBytes<N>, threadIdx.x);
+  }
+  __device__ static Codes codes_in(const char* stage, int part) {
+    return Format::load_codes(stage + kInputBytes<N> + (part == 0 ? Format::kHeaderBytes : 0),
+                              threadIdx.x);
+  }
+
+  // A scheduler has two of these warps, too few to hide a wait. So codes are loaded a stage ahead,
+  // and two stages share the fence of their release.
+  __device__ __forceinline__ void by_warps(int units) {
+    const char* stage = ring_.acquire();
+    Header header = header_in(stage);
+    Codes codes = codes_in(stage, 0);
+#pragma unroll 1
+    while (units-- > 0) {
+#pragma unroll
+      for (int part = 0; part < Format::kParts; ++part) {
+        const bool ends_unit = part + 1 == Format::kParts, more = !ends_unit || units > 0;
+        const int index = ring_.index;
+        ring_.advance();
+        const char* next = more ? ring_.acquire() : stage;
+        const Header next_header = ends_unit ? header_in(next) : header;
+        const Codes next_codes = codes_in(next, ends_unit ? 0 : part + 1);
+        multiply_by_warp<Format, N>(sums_, codes, header, part, stage);
+        if (part % 2 == 1) {
+          ring_.release(held_);
+          if (more) ring_.barriers.empty[index].arrive();
+        }
+        held_ = index, stage = next, header = next_header, codes = next_codes;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void by_groups(int units) {
 #pragma unroll 1
     while (true) {
       Header header;
 #pragma unroll
       for (int part = 0; part < Format::kParts; ++part) {
         const char* stage = ring_.acquire();
-        const char* weights = stage + kInputBytes<N>;
-        if (part == 0) header = Format::load_header(weights, threadIdx.x);
-        const Codes codes =
-            Format::load_codes(weights + (part == 0 ? Format::kHeaderBytes : 0), threadIdx.x);
-        if constexpr (kByGroup) {
-          multiply_by_group(codes, Format::scales(header, part), input_address<Format>(stage, part),
-                            part);
-        } else {
-          multiply_by_warp<Format, N>(sums_, codes, header, part, stage);
-          if (part + 1 < Format::kParts) ring_.release(ring_.index);
-        }
+        if (part == 0) header = header_in(stage);
+        multiply_by_group(codes_in(stage, part), Format::scales(header, part),
+                          input_address<Format>(stage, part), part);
         held_ = ring_.index;
         ring_.advance();
       }
@@ -119,10 +156,6 @@ class UnitMultiplier {
       ring_.release(held_);
     }
   }
-
- private:
-  using Codes = typename Format::Codes;
-  static constexpr bool kByGroup = N > 16;
 
   // One batch of steps is converted while the last is multiplied, so a stage is released only
   // after the first batch of the next. Nothing stays in flight from one unit to the next: the

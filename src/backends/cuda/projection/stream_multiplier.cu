@@ -2,6 +2,7 @@
 
 #include "backends/cuda/projection/gemm_partials.cuh"
 #include "backends/cuda/projection/multiplier.h"
+#include "backends/cuda/projection/succession.cuh"
 #include "backends/cuda/rotation/basis.cuh"
 
 namespace lockstep::cuda {
@@ -33,7 +34,8 @@ class StreamMultiplier final : public Multiplier {
         partials_(context.shared<PartialSums>().vectors.data()),
         rare_(std::ranges::any_of(weights.segments,
                                   [](const Segment& segment) { return is_rare(segment.type); })),
-        fixed_columns_(fixed_columns && !rare_) {}
+        fixed_columns_(fixed_columns && !rare_),
+        succession_(context, weights) {}
 
   std::string_view route() const override {
     return Routes::name(fixed_columns_ ? Route::kFixedKGemm : Route::kTensorGemm);
@@ -47,18 +49,27 @@ class StreamMultiplier final : public Multiplier {
       int tokens = std::min(round_up(count.bound - first, 8), kMostGemmTokens);
       while (rare_ && !has_rare_types(tokens, 0)) tokens += 8;
       const int shared_bytes = block_shared_bytes(context_.card(), tokens, epilogue.kind);
-      context_.launch(
-          gemm_for(tokens, fixed_columns_ ? x.width : 0, bool(rotation)),
-          {dim3(weights_.blocks), kGemmThreads, shared_bytes},
-          {weights_, x, count.live, first, partials_, shared_bytes, epilogue, rotation});
+      context_.launch(gemm_for(tokens, fixed_columns_ ? x.width : 0, bool(rotation)),
+                      {dim3(weights_.blocks), kGemmThreads, shared_bytes},
+                      {weights_, x, count.live, first, partials_, shared_bytes, epilogue, rotation,
+                       upcoming(tokens, shared_bytes)});
     }
   }
 
  private:
+  // Above 16 tokens it is not the memory that limits a launch.
+  Upcoming upcoming(int tokens, int shared_bytes) const {
+    if (tokens > 16) return {};
+    const int stage_bytes = weights_.largest_stage_bytes[weights_.blocks / 2];
+    const int stages = std::min(kMaxStages, shared_bytes / (stage_bytes + tokens * kInputBytes<1>));
+    return succession_.note_launch(stages * stage_bytes);
+  }
+
   Context& context_;
   const PackedView& weights_;
   uint4* partials_;
   bool rare_, fixed_columns_;
+  Succession succession_;
 };
 
 }  // namespace
