@@ -11,7 +11,10 @@ __device__ float block_sum(float value) {
   values[threadIdx.x] = value;
   __syncthreads();
   if (threadIdx.x < kAdders) {
-    for (int i = threadIdx.x + kAdders; i < blockDim.x; i += kAdders) value += values[i];
+#pragma unroll
+    for (int first = kAdders; first < kMostThreads; first += kAdders) {
+      value += first < blockDim.x ? values[first + threadIdx.x] : 0;
+    }
     values[threadIdx.x] = value;
   }
   __syncthreads();

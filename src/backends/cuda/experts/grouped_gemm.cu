@@ -46,6 +46,16 @@ struct BlockWork {
 #if __CUDA_ARCH__ >= 800
 constexpr int kGroupsAhead = 6;  // in L2, for a long run. A short one asks for all at once
 
+// Without a wait, L1 may still hold the plan of the layer before.
+template <class T>
+__device__ T load_past_l1(const T* from) {
+  static_assert(sizeof(T) == sizeof(uint4));
+  const uint4 words = __ldcg(reinterpret_cast<const uint4*>(from));
+  T value;
+  memcpy(&value, &words, sizeof value);
+  return value;
+}
+
 __device__ float4 add(float4 a, float4 b) {
   return {__fadd_rn(a.x, b.x), __fadd_rn(a.y, b.y), __fadd_rn(a.z, b.z), __fadd_rn(a.w, b.w)};
 }
@@ -103,7 +113,8 @@ __device__ void store_terms(const ExpertsPlan& plan, int first_slab, const float
 }
 #endif
 
-// From the inputs to the hidden values if kGated, and else from those to the terms.
+// From the inputs to the hidden values if kGated, and else from those to the terms. The first lets
+// the second start only once the plan is complete, so that it finds its weights meanwhile.
 template <class Run, bool kGated>
 __global__ void __launch_bounds__(kTileThreads, BlockWork<Run, kGated>::kShort ? 4 : 2)
     grouped_kernel(const __grid_constant__ GroupedProduct product) {
@@ -111,16 +122,16 @@ __global__ void __launch_bounds__(kTileThreads, BlockWork<Run, kGated>::kShort ?
   using Work = BlockWork<Run, kGated>;
   extern __shared__ __align__(128) char bytes[];
   auto& memory = *reinterpret_cast<typename Work::Memory*>(bytes + Run::kSharedBytes);
+  if constexpr (kGated) await_previous_kernel();
   allow_next_kernel();
-  await_previous_kernel();
 
   const ExpertsPlan& plan = product.plan;
-  const ExpertRun run = plan.runs[blockIdx.x / product.run_blocks];
+  const ExpertRun run = load_past_l1(plan.runs + blockIdx.x / product.run_blocks);
   const int warp = threadIdx.x / kWarpSize,
             first_slab = blockIdx.x % product.run_blocks * Work::kSlabs;
   const bool shared = run.expert == plan.shared_expert;
   const PackedExperts& matrix = product.matrices[shared][kGated ? warp / Work::kSlabs % 2 : 2];
-  if (run.places == 0 || first_slab * kSlabRows >= matrix.rows) return;
+  if (run.places == 0 || first_slab * kSlabRows >= matrix.rows) return await_previous_kernel();
 
   const ExpertSlab slab(matrix, shared ? 0 : run.expert, first_slab + warp % Work::kSlabs);
   const int slice = kGated ? divide_up(matrix.groups, int{kSlices}) : matrix.groups;
@@ -129,11 +140,13 @@ __global__ void __launch_bounds__(kTileThreads, BlockWork<Run, kGated>::kShort ?
 #pragma unroll 1
   for (int i = group; i < (Work::kShort ? end : min(kGroupsAhead, end)); ++i) slab.prefetch(i);
   const float2 row_scales = slab.row_scales();
-  if (threadIdx.x < run.places)
-    memory.places[threadIdx.x] = plan.places[run.first_place + threadIdx.x];
+  if (threadIdx.x < run.places) {
+    memory.places[threadIdx.x] = load_past_l1(plan.places + run.first_place + threadIdx.x);
+  }
   if (threadIdx.x % 4 == 0) memory.row_scales[threadIdx.x / 4] = row_scales;
   if (threadIdx.x == 0) memory.run = run;
   __syncthreads();
+  if constexpr (!kGated) await_previous_kernel();
   const auto rows = [&](int place) {
     return kGated ? plan.inputs.pieces(memory.places[place].row)
                   : plan.hidden.pieces(run.first_place + place);

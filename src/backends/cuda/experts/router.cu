@@ -1,3 +1,6 @@
+#include <cooperative_groups.h>
+#include <cooperative_groups/reduce.h>
+
 #include <algorithm>
 #include <bit>
 #include <vector>
@@ -8,10 +11,12 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kTeam = 64;   // threads that choose for a row
-constexpr int kTeams = 16;  // in a block
-constexpr int kOwn = ExpertsShape::kMaxCount / kTeam;
-static_assert(ExpertsShape::kMaxUsed < kTeam);
+namespace cg = cooperative_groups;
+
+constexpr int kTeam = 32;   // threads that choose for a row
+constexpr int kTeams = 16;  // in a block, and as many again that help them
+constexpr int kLeastTeams = 4;
+static_assert(ExpertsShape::kMaxUsed <= kTeam);
 
 struct Routing {
   OperandView x;
@@ -26,44 +31,26 @@ struct Routing {
     const float* sums = logits.row(row) + expert;
     return sums[0] + (has_remainders ? sums[plan.shared_expert + 1] : 0);
   }
+  __device__ ExpertChoice* choices_of(int row) const {
+    return choices + size_t(row) * plan.row_terms;
+  }
 };
 
-// Keys compare as their logits do, and of equal logits the lower index has the greater key. What is
-// not finite becomes a NaN above all others, and so spoils the row's weights. Zero is no key.
-using Key = unsigned long long;
-
-__device__ unsigned ordered_bits(float logit) {
+// Keys compare as their logits do. What is not finite becomes a NaN above all others, and so spoils
+// the row's weights. Zero is no key.
+__device__ unsigned key_of(float logit) {
   const unsigned bits = __float_as_uint(logit == 0 ? 0 : logit);
   return !isfinite(logit) ? ~0U : bits >> 31 ? ~bits : bits | 1U << 31;
 }
-__device__ Key key_of(unsigned ordered, int expert) {
-  return Key{ordered} << 32 | ~unsigned(expert);
+__device__ float logit_of(unsigned key) {
+  return __uint_as_float(key >> 31 ? key ^ 1U << 31 : ~key);
 }
-__device__ int expert_of(Key key) { return static_cast<int>(~unsigned(key)); }
-__device__ float logit_of(Key key) {
-  const unsigned ordered = key >> 32;
-  return __uint_as_float(ordered >> 31 ? ordered ^ 1U << 31 : ~ordered);
-}
-
-__device__ int rank_among(Key key, const Key* keys, int count) {
-  int rank = 0;
-#pragma unroll 8
-  for (int i = 0; i < count; ++i) rank += keys[i] > key;
-  return rank;
-}
-
-struct TeamMemory {
-  Key keys[ExpertsShape::kMaxUsed * kOwn];  // each thread's greatest; and then the candidates
-  Key chosen[ExpertsShape::kMaxUsed];
-  Key bar;
-  int candidates;
-};
 
 // Four rows of core matrices, transposed, are the same piece of each thread of a quad.
 __device__ void copy_input(const Routing& routing, int row) {
   const OperandView& x = routing.x;
 #pragma unroll 1
-  for (int i = threadIdx.x; i < 4 * x.groups(); i += kTeam) {
+  for (int i = threadIdx.z * kTeam + threadIdx.x; i < 4 * x.groups(); i += 2 * kTeam) {
     const auto* from = reinterpret_cast<const uint4*>(x.data + x.offset(row, 32 * i));
     const uint4 a = from[0], b = from[8], c = from[16], d = from[24];
     uint4* to = routing.plan.inputs.pieces(row) + 4 * i;
@@ -74,104 +61,138 @@ __device__ void copy_input(const Routing& routing, int row) {
   }
 }
 
-// The `used`-th greatest of the threads' greatest keys is a bar that few others pass, so only those
-// are ranked.
-__device__ void choose(const Routing& routing, int row, TeamMemory& team) {
+// A thread holds kOwn of the row's logits, and thread k keeps the k-th choice.
+template <int kOwn>
+__device__ void choose(const Routing& routing, int row) {
+  const auto team = cg::tiled_partition<kTeam>(cg::this_thread_block());
   const int count = routing.plan.shared_expert, used = routing.plan.row_terms - 1;
   const int thread = threadIdx.x;
-  const bool live = row < *routing.rows;
-  const auto owns = [&](int i) { return live && i * kTeam + thread < count; };
 
   float logits[kOwn];
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) logits[i] = owns(i) ? routing.logit(row, i * kTeam + thread) : 0;
-  const auto key = [&](int i) {
-    return owns(i) ? key_of(ordered_bits(logits[i]), i * kTeam + thread) : 0;
-  };
-  ExpertChoice* choices = routing.choices + size_t(row) * routing.plan.row_terms;
-  if (live) copy_input(routing, row);
-  if (live && thread == kTeam - 1) {
-    const float logit = routing.logit(row, count);
-    routing.scales[row] = routing.x.scale(row);
-    choices[used] = {count, 1 / (1 + expf(-logit))};
+  for (int i = 0; i < kOwn; ++i) logits[i] = routing.logit(row, min(i * kTeam + thread, count));
+  unsigned keys[kOwn];
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) keys[i] = i * kTeam + thread < count ? key_of(logits[i]) : 0;
+
+  unsigned own_key = 0;
+  int own_expert = 0;
+#pragma unroll 1
+  for (int k = 0; k < used; ++k) {
+    unsigned greatest = 0;
+#pragma unroll
+    for (const unsigned key : keys) greatest = max(greatest, key);
+    greatest = cg::reduce(team, greatest, cg::greater<unsigned>());
+    int first = kOwn;
+#pragma unroll
+    for (int i = kOwn - 1; i >= 0; --i) first = keys[i] == greatest ? i : first;
+    const int expert = cg::reduce(team, first * kTeam + thread, cg::less<int>());
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) keys[i] = i * kTeam == expert - thread ? 0 : keys[i];
+    if (thread == k) own_key = greatest, own_expert = expert;
   }
 
-  Key greatest = 0;
-#pragma unroll
-  for (int i = 0; i < kOwn && owns(i); ++i) greatest = max(greatest, key(i));
-  team.keys[thread] = greatest;
-  if (thread == 0) team.candidates = 0;
-  __syncthreads();
-  if (owns(0) && rank_among(greatest, team.keys, kTeam) == used - 1) team.bar = greatest;
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < kOwn && owns(i); ++i) {
-    if (key(i) >= team.bar) team.keys[atomicAdd(&team.candidates, 1)] = key(i);
-  }
-  __syncthreads();
-  for (int i = thread; i < team.candidates; i += kTeam) {
-    const int rank = rank_among(team.keys[i], team.keys, team.candidates);
-    if (rank < used) team.chosen[rank] = team.keys[i];
-  }
-  __syncthreads();
-  if (!live || thread >= used) return;
-  const auto share = [&](int k) {
-    return expf(logit_of(team.chosen[k]) - logit_of(team.chosen[0]));
-  };
+  const float share = expf(logit_of(own_key) - logit_of(team.shfl(own_key, 0)));
   float total = 0;
-  for (int k = 0; k < used; ++k) total = __fadd_rn(total, share(k));
-  choices[thread] = {expert_of(team.chosen[thread]), share(thread) / total};
+#pragma unroll
+  for (int k = 0; k < ExpertsShape::kMaxUsed; ++k) {
+    total = __fadd_rn(total, team.shfl(thread < used ? share : 0, k));
+  }
+  if (thread < used) routing.choices_of(row)[thread] = {own_expert, share / total};
+}
+
+// The rest of what a row's terms need.
+__device__ void help(const Routing& routing, int row) {
+  const int shared = routing.plan.shared_expert;
+  const float logit = routing.logit(row, shared), scale = routing.x.scale(row);
+  if (threadIdx.x > 0) return;
+  routing.scales[row] = scale;
+  routing.choices_of(row)[routing.plan.row_terms - 1] = {shared, 1 / (1 + expf(-logit))};
 }
 
 // A counting sort by one block. An expert's runs follow one another, so that they find its weights
 // in the cache; the order of the experts is free, which saves a scan.
-__device__ void place_terms(const Routing& routing) {
-  __shared__ int next_place[ExpertsShape::kMaxCount + 1];  // at first, how many an expert needs
-  __shared__ int places, runs;
-  const ExpertsPlan& plan = routing.plan;
-  const int thread = threadIdx.y * kTeam + threadIdx.x, threads = blockDim.y * kTeam;
-  const int terms = *routing.rows * plan.row_terms;
+class Placer {
+ public:
+  __device__ void clear(const ExpertsPlan& plan) {
+    for_each(plan.shared_expert + 1, [&](int expert) { next_place_[expert] = 0; });
+    for_each(1, [&](int) { places_ = runs_ = 0; });
+  }
 
-  for (int expert = thread; expert <= plan.shared_expert; expert += threads) next_place[expert] = 0;
-  if (thread == 0) places = runs = 0;
-  __syncthreads();
-#pragma unroll 4
-  for (int term = thread; term < terms; term += threads) {
-    atomicAdd(&next_place[routing.choices[term].expert], 1);
+  __device__ void place(const Routing& routing, int rows) {
+    const ExpertsPlan& plan = routing.plan;
+    const int terms = rows * plan.row_terms;
+    __syncthreads();
+    for_each(terms, [&](int term) { atomicAdd(&next_place_[routing.choices[term].expert], 1); });
+    __syncthreads();
+    for_each(plan.shared_expert + 1, [&](int expert) {
+      const int own = next_place_[expert];
+      if (own == 0) return;
+      const int first = next_place_[expert] = atomicAdd(&places_, own);
+      ExpertRun* run = plan.runs + atomicAdd(&runs_, divide_up(own, plan.run_places));
+#pragma unroll 1
+      for (int done = 0; done < own; done += plan.run_places) {
+        *run++ = {expert, first + done, min(plan.run_places, own - done)};
+      }
+    });
+    __syncthreads();
+    for_each(plan.run_count - runs_, [&](int spare) { plan.runs[runs_ + spare] = {}; });
+    for_each(terms, [&](int term) {
+      const int row = term / plan.row_terms;
+      const ExpertChoice choice = routing.choices[term];
+      const TermPlace place{row, term, routing.scales[row], choice.weight};
+      plan.places[atomicAdd(&next_place_[choice.expert], 1)] = place;
+    });
   }
-  __syncthreads();
-  for (int expert = thread; expert <= plan.shared_expert; expert += threads) {
-    const int own = next_place[expert];
-    if (own == 0) continue;
-    const int first = next_place[expert] = atomicAdd(&places, own);
-    ExpertRun* run = plan.runs + atomicAdd(&runs, divide_up(own, plan.run_places));
-    for (int done = 0; done < own; done += plan.run_places) {
-      *run++ = {expert, first + done, min(plan.run_places, own - done)};
-    }
+
+ private:
+  template <class Visit>
+  __device__ static void for_each(int count, const Visit& visit) {
+    const auto block = cg::this_thread_block();
+#pragma unroll 1
+    for (int i = block.thread_rank(); i < count; i += block.size()) visit(i);
   }
-  __syncthreads();
-  for (int run = runs + thread; run < plan.run_count; run += threads) plan.runs[run] = {};
-  for (int term = thread; term < terms; term += threads) {
-    const int row = term / plan.row_terms;
-    const ExpertChoice choice = routing.choices[term];
-    const TermPlace place{row, term, routing.scales[row], choice.weight};
-    plan.places[atomicAdd(&next_place[choice.expert], 1)] = place;
+
+  int next_place_[ExpertsShape::kMaxCount + 1];  // at first, how many an expert needs
+  int places_, runs_;
+};
+
+// Of the two blocks (y) for some rows (x), one chooses and the other copies the inputs. If kAlone,
+// the first has all the rows, and also places their terms.
+template <int kOwn, bool kAlone>
+__global__ void __launch_bounds__(2 * kTeam * kTeams) choose_experts_kernel(Routing routing) {
+  __shared__ Placer placer;
+  __shared__ ExpertChoice choices[kTeams * (ExpertsShape::kMaxUsed + 1)];
+  __shared__ float scales[kTeams];
+  allow_next_kernel();
+  const int rows = *routing.rows, row = blockIdx.x * kTeams + threadIdx.y;
+  if constexpr (kAlone) {
+    routing.choices = choices;
+    routing.scales = scales;
+    placer.clear(routing.plan);
   }
+  await_previous_kernel();
+  if (blockIdx.y == 1) {
+    if (row < rows) copy_input(routing, row);
+    return;
+  }
+  if (row < rows) threadIdx.z == 0 ? choose<kOwn>(routing, row) : help(routing, row);
+  if constexpr (kAlone) placer.place(routing, rows);
 }
 
-// A block that has all the rows also places their terms.
-__global__ void __launch_bounds__(kTeam* kTeams) choose_experts_kernel(Routing routing) {
-  __shared__ TeamMemory teams[kTeams];
+__global__ void __launch_bounds__(2 * kTeam * kTeams) place_terms_kernel(Routing routing) {
+  __shared__ Placer placer;
   allow_next_kernel();
+  placer.clear(routing.plan);
   await_previous_kernel();
-  choose(routing, blockIdx.x * kTeams + threadIdx.y, teams[threadIdx.y]);
-  if (gridDim.x == 1) place_terms(routing);
+  placer.place(routing, *routing.rows);
 }
 
-__global__ void __launch_bounds__(kTeam* kTeams) place_terms_kernel(Routing routing) {
-  allow_next_kernel();
-  await_previous_kernel();
-  place_terms(routing);
+template <bool kAlone>
+auto choosing_kernel(int count) {
+  if (count <= 8 * kTeam) return choose_experts_kernel<8, kAlone>;
+  if (count <= 16 * kTeam) return choose_experts_kernel<16, kAlone>;
+  return choose_experts_kernel<ExpertsShape::kMaxCount / kTeam, kAlone>;
 }
 
 }  // namespace
@@ -202,9 +223,12 @@ void ExpertRouter::route(const OperandView& x, const ExpertsPlan& plan) const {
   matrix_->multiply(x, count, nullptr, logits);
   const Routing routing{
       x, count.live, logits, has_remainders_, memory_.choices.data(), memory_.scales.data(), plan};
-  const dim3 threads(kTeam, std::min(count.bound, kTeams));
-  context_.launch(choose_experts_kernel, {divide_up(count.bound, kTeams), threads}, routing);
-  if (count.bound > kTeams) context_.launch(place_terms_kernel, {1, threads}, routing);
+  const dim3 threads(kTeam, std::clamp(count.bound, kLeastTeams, kTeams), 2);
+  const Grid grid{dim3(divide_up(count.bound, kTeams), 2), threads};
+  if (count.bound <= kTeams)
+    return context_.launch(choosing_kernel<true>(plan.shared_expert), grid, routing);
+  context_.launch(choosing_kernel<false>(plan.shared_expert), grid, routing);
+  context_.launch(place_terms_kernel, {1, threads}, routing);
 }
 
 }  // namespace lockstep::cuda

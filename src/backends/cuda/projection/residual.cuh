@@ -31,16 +31,17 @@ template <class Source>
 __global__ void set_residual_kernel(Source source, const int* rows, ResidualTarget target) {
   __shared__ float squares[OperandView::kGroup];
   allow_next_kernel();
-  await_previous_kernel();
   const int row = blockIdx.y;
   const int column = blockIdx.x * OperandView::kGroup + threadIdx.x;
-  if (row >= *rows) return;
+  if (row >= *rows) return await_previous_kernel();
+  const float gain = column < target.residual.width ? target.gain[column] : 0;
+  await_previous_kernel();
 
   float value = 0;
   if (column < target.residual.width) {
     value = source(row, column);
     target.residual.row(row)[column] = value;
-    target.normed.store(row, column, value * target.gain[column]);
+    target.normed.store(row, column, value * gain);
   }
   squares[threadIdx.x] = value * value;
   for (int half = OperandView::kGroup / 2; half > 0; half /= 2) {
