@@ -188,6 +188,18 @@ TEST_P(CacheCopiesTest, AReplyDoesNotWaitForThePagesThatAPromptDisplaces) {
   EXPECT_EQ(gate.pages.size(), kPages - 1);
 }
 
+TEST_P(CacheCopiesTest, APromptThatTakesTheLastFreePagesMakesRoomForTheNext) {
+  const size_t page = sizes().kv_bytes;
+  EngineOptions options = tight(128);
+  options.kv_memory = (4 * (kPages - 1) + kPages) * page;
+  Engine engine(*late, model, options);
+  for (int i = 0; i < 4; ++i) complete(engine, filling(kPages - 1));
+  EXPECT_EQ(engine.stats().cache.bytes[1], 0);
+  complete(engine, filling(kPages - 1));
+  EXPECT_EQ(engine.stats().cache.bytes[1], options.kv_memory / 6);
+  EXPECT_EQ(late->here, 0);
+}
+
 // Both leave at once, so one of them can come back to places that are free before it has left.
 TEST_P(CacheCopiesTest, AHitWaitsForPagesThatAreStillLeaving) {
   for (const int asked : {0, 1}) {

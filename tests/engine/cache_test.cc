@@ -205,18 +205,21 @@ TEST_P(CacheTest, AReplyIsNotReadAgainOnceItHasBeenAnswered) {
   EXPECT_FALSE(engine.has_chores());
 }
 
-// A wrong drafter's state would change no token, but it would change the guesses.
+// A wrong drafter's state would change no token, but it would change the guesses. The first prompt
+// is one chunk, which goes round the drafter's rings.
 TEST_P(CacheTest, DraftersGuessTheSameAfterAHit) {
   using enum DrafterKind;
-  const std::vector<Token> prompt = fresh(200);
-  const std::array requests{asking(parted(prompt, 128, 9), 9), asking(parted(prompt, 195, 4), 9)};
+  const std::vector<Token> prompt = fresh(460);
+  const std::array requests{asking(parted(prompt, 128, 9), 9), asking(parted(prompt, 195, 4), 9),
+                            asking(parted(prompt, 450, 4), 9)};
   for (const DraftOptions& draft : {DraftOptions{kMtp, nullptr, 4, 4}, {kModel, &drafter, 6, 4}}) {
     std::array<std::vector<Token>, 2> rows;
     for (const bool warm : {false, true}) {
       WatchedDevice watched(device(), [&](const Step& step) {
         if (step.lanes[0].replying) rows[warm] = edited(rows[warm], rows[warm].size(), step.tokens);
       });
-      Engine engine(watched, model, {.context = 256, .draft = draft, .cache = {.on = warm}});
+      Engine engine(watched, model,
+                    {.context = 512, .step_rows = 512, .draft = draft, .cache = {.on = warm}});
       Request first = asking(prompt, 1);
       first.cache.anchors = {65, 129};
       complete(engine, first);

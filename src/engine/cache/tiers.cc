@@ -10,8 +10,8 @@ namespace {
 // surveys, which walk the whole tree, and the next prompt starts in pages whose copies are done.
 constexpr int kSpareShare = 6;
 constexpr int kMostSparePages = 128;
-// What a turn of a conversation takes.
-constexpr int kSpareCells = 3;
+// What two steps of a long prompt take, or several turns. Emptying one takes longer than a turn.
+constexpr int kSpareCells = 6;
 
 Bytes allocate(size_t bytes) { return std::make_unique_for_overwrite<std::byte[]>(bytes); }
 
@@ -93,6 +93,9 @@ void Tiers::keep_state(Node& node, int slot) {
     save_slot(slot, bytes.get());
     node.state().host = std::move(bytes);
     host_used_ += sizes_[kState];
+    if (host_used_ + sizes_[kState] > plan_.host_bytes) return;
+    touched_ = copiers_[kState].post(
+        [size = sizes_[kState]]() -> Bytes { return std::make_unique<std::byte[]>(size); });
   }
 }
 
@@ -208,6 +211,8 @@ void Tiers::copy_to_host(const Item& item) {
 Bytes Tiers::host_room(const Item& item) {
   const size_t size = sizes_[item.part];
   if (size > plan_.host_bytes) return nullptr;
+  if (touched_.valid() && item.part == kState) return touched_.get();
+  if (host_used_ + size + sizes_[kState] > plan_.host_bytes) touched_ = {};
   Bytes bytes;
   if (host_used_ + size > plan_.host_bytes) {
     if (!on_host_) {

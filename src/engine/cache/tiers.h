@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <deque>
+#include <future>
 #include <memory>
 #include <optional>
 #include <span>
@@ -94,6 +95,8 @@ class Tiers {
   std::unique_ptr<Store> store_;
   std::deque<FreeCell> free_cells_;  // the first freed first
   size_t host_used_ = 0;
+  // For the next checkpoint that goes straight to the host, while the budget has room for it.
+  std::future<Bytes> touched_;
   std::optional<std::vector<Item>> on_host_;  // as of the last survey, the first to go last
   std::vector<std::vector<Region>> regions_;  // for each slot
   std::array<Worker, kParts> copiers_;        // so that no page waits behind a checkpoint
