@@ -1,6 +1,7 @@
 // The prefix cache's copies out of the device run beside the steps, and no step overtakes one.
 #include <atomic>
 #include <condition_variable>
+#include <future>
 #include <mutex>
 #include <set>
 #include <thread>
@@ -23,6 +24,7 @@ class LateDevice : public WrappedDevice {
   }
 
   std::function<void(int32_t)> before_page = [](int32_t) {};
+  std::function<void()> before_cell = [] {};
   std::atomic<int> here = 0, elsewhere = 0;
 
  private:
@@ -54,6 +56,7 @@ class LateDevice : public WrappedDevice {
     Region region() const override { return inner->region(); }
     void copy(std::span<std::byte> to, std::span<const std::byte> from) override {
       if (from.data() >= region().data() && from.data() < region().data() + region().size()) {
+        late.before_cell();
         late.delay();
       }
       inner->copy(to, from);
@@ -129,6 +132,33 @@ TEST_P(CacheCopiesTest, CheckpointsLeaveOnAnotherThread) {
     EXPECT_EQ(warm->cache.reused, page * kPageTokens);
     EXPECT_TRUE(warm->reply == complete(plain, shorter)->reply);
   }
+}
+
+TEST_P(CacheCopiesTest, ARunOfTurnsDoesNotWaitForCheckpointsToLeave) {
+  constexpr int kCells = 24, kTurns = 6;
+  std::promise<void> answered;
+  std::atomic<size_t> copies = 0, allowed = SIZE_MAX;
+  std::atomic<bool> stuck = false;
+  late->before_cell = [&, end = answered.get_future().share(), own = std::this_thread::get_id()] {
+    if (stuck || std::this_thread::get_id() == own || ++copies <= allowed) return;
+    stuck = end.wait_for(60s) == std::future_status::timeout;
+  };
+  EngineOptions options = tight(kCells);
+  options.kv_memory *= 8;
+  Engine engine(*late, model, options);
+  for (int i = 0; i < kCells; ++i) complete(engine, filling(1));
+  do_chores(engine);
+  const size_t on_host = engine.stats().cache.bytes[1];
+  allowed = on_host / sizes().cache.checkpoint_bytes;
+
+  const Request whole = filling(kTurns);
+  for (int turn = 1; turn <= kTurns; ++turn) {
+    complete(engine, asking(edited(whole.prompt, turn * kPageTokens + 1, {})));
+    do_chores(engine);
+  }
+  answered.set_value();
+  EXPECT_FALSE(stuck);
+  EXPECT_GT(engine.stats().cache.bytes[1], on_host);
 }
 
 // Holds back the copy of the n-th page until `steps_before(n)` steps have begun.
