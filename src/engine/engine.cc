@@ -113,6 +113,9 @@ struct Engine::Parts {
     if (cache) cache->aim(running);
     Step& step = scheduler.schedule(running, pacer);
     if (cache) cache->attach(step);
+    if (cache && !loading && !std::ranges::all_of(step.lanes, &Lane::replying)) {
+      cache->keep_pages_free();
+    }
     if (speculator) speculator->complete(step);
     masker.attach(step, running);
     return step;

@@ -154,8 +154,6 @@ void PrefixCache::aim(std::span<Sequence> running) {
 }
 
 void PrefixCache::attach(Step& step) {
-  if (step.lanes.empty() || step.lanes.back().replying) return;
-  tiers_.keep_pages_free();
   bool more_to_come = false;
   for (Lane& lane : step.lanes) {
     if (lane.replying) continue;

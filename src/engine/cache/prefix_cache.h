@@ -36,6 +36,8 @@ class PrefixCache {
   void aim(std::span<Sequence> running);
   // And after: gives the chunks their snapshots.
   void attach(Step& step);
+  // Beside a step that reads a prompt, unless a hit is on its way.
+  void keep_pages_free() { tiers_.keep_pages_free(); }
   // After a step has read so many more tokens of its prompt.
   void note_chunk(Sequence& sequence, int rows);
   // Before its pages and slot go back. With `intact`, the slot holds the state at its position.
