@@ -25,7 +25,7 @@ class LateDevice : public WrappedDevice {
 
   std::function<void(int32_t)> before_page = [](int32_t) {};
   std::function<void()> before_cell = [] {};
-  std::atomic<int> here = 0, elsewhere = 0;
+  std::atomic<int> here = 0, elsewhere = 0, restored = 0;
 
  private:
   void delay() {
@@ -44,6 +44,7 @@ class LateDevice : public WrappedDevice {
       cache_of(*inner).save_page(page, to);
     }
     void restore_page(int32_t page, std::span<const std::byte> from) override {
+      ++late.restored;
       cache_of(*inner).restore_page(page, from);
     }
 
@@ -228,6 +229,23 @@ TEST_P(CacheCopiesTest, APromptThatTakesTheLastFreePagesMakesRoomForTheNext) {
   complete(engine, filling(kPages - 1));
   EXPECT_EQ(engine.stats().cache.bytes[1], options.kv_memory / 6);
   EXPECT_EQ(late->here, 0);
+}
+
+// It comes back in slices, and until it starts its pages are the oldest idle ones.
+TEST_P(CacheCopiesTest, APromptLeavesThePagesOfAHitThatIsOnItsWay) {
+  const auto restored_beside = [&](int prompts) {
+    EngineOptions options = tight(128);
+    options.kv_memory *= 3;
+    Engine engine(*late, model, options);
+    const Request hit = filling(kPages - 1);
+    complete(engine, hit);
+    for (int i = 0; i < 5; ++i) complete(engine, filling(kPages - 1));
+    late->restored = 0;
+    for (int i = 0; i < prompts; ++i) submit(engine, filling(kPages - 1));
+    expect_hit(engine, hit, CacheTier::kHost);
+    return late->restored.load();
+  };
+  EXPECT_EQ(restored_beside(1), restored_beside(0));
 }
 
 // Both leave at once, so one of them can come back to places that are free before it has left.
