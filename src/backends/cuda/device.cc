@@ -8,6 +8,7 @@
 #include "backends/cuda/ops.h"
 #include "backends/cuda/program.h"
 #include "backends/cuda/projection/matrix.h"
+#include "backends/cuda/store.h"
 #include "base/error.h"
 #include "ops/experts.h"
 #include "ops/hyper_connection.h"
@@ -21,19 +22,6 @@ namespace {
 void refuse_rotated(std::string_view what, DType type) {
   if (traits(type).rotated) fail("{} cannot have the rotated type {}", what, traits(type).name);
 }
-
-class DeviceStore final : public Store {
- public:
-  explicit DeviceStore(size_t bytes) : bytes_(bytes) {}
-
-  Region region() const override { return {bytes_.data(), bytes_.size()}; }
-  void copy(std::span<std::byte> to, std::span<const std::byte> from) override {
-    cuda::copy(to.data(), from.data(), from.size());
-  }
-
- private:
-  DeviceArray<std::byte> bytes_;
-};
 
 class CudaBackend final : public Backend {
  public:
@@ -114,9 +102,7 @@ class CudaBackend final : public Backend {
                                                const Selector& selector) override {
     return cuda::make_draft_steps(context_, sampler, selector);
   }
-  std::unique_ptr<Store> make_store(size_t bytes) override {
-    return std::make_unique<DeviceStore>(bytes);
-  }
+  std::unique_ptr<Store> make_store(size_t bytes) override { return cuda::make_store(bytes); }
   std::unique_ptr<Clock> make_clock() override { return cuda::make_clock(context_); }
   std::unique_ptr<Profiler> make_profiler() override { return cuda::make_profiler(context_); }
   std::unique_ptr<Program> make_program(Program::Pass pass) override {
